@@ -1,0 +1,34 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint bench constraints
+
+.venv/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+demo: .venv/installed
+	$(BIN)/farebox demo
+
+test: .venv/installed
+	$(BIN)/pytest --numprocesses 3
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# The peer gets an environment of its own, so that it cannot change what Farebox is measured with.
+.venv-bench/installed:
+	$(PYTHON) -m venv .venv-bench
+	.venv-bench/bin/pip install --quiet vllm-router==0.1.17
+	touch $@
+
+bench: .venv/installed .venv-bench/installed
+	$(BIN)/python -m loadtest.bench --vllm-router .venv-bench/bin/vllm-router
+
+# Pins what .venv holds now.
+constraints:
+	$(BIN)/pip list --format freeze --exclude farebox --exclude pip --exclude setuptools > constraints.txt

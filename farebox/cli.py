@@ -1,0 +1,40 @@
+"""The `farebox` command: the list of commands, and how their errors reach the terminal."""
+
+import importlib
+import os
+import sys
+
+import typer
+
+from policies.errors import FareboxError, InputError
+
+COMMANDS = ("demo", "serve", "check", "status", "requests", "explain", "report")
+
+
+def build_app() -> typer.Typer:
+    app = typer.Typer(
+        add_completion=False,
+        no_args_is_help=True,
+        rich_markup_mode=None,
+        pretty_exceptions_enable=False,  # they would print local variables, keys among them
+    )
+    app.callback()(_root)
+    for name in COMMANDS:
+        app.command(name)(getattr(importlib.import_module(f"farebox.commands.{name}"), name))
+    return app
+
+
+def _root() -> None:
+    """An OpenAI-compatible gateway for vLLM on rented TPUs and GPUs."""
+
+
+def main() -> None:
+    try:
+        build_app()(prog_name="farebox")
+    except FareboxError as error:
+        print(f"farebox: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, InputError) else 1)
+    except BrokenPipeError:
+        # The reader (`head`, say) has left; keep Python's final flush from complaining too.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(1)

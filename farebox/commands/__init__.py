@@ -1,0 +1,1 @@
+"""One module a command. Each imports its machinery inside the function, so `--help` stays quick."""

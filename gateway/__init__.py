@@ -1,0 +1,1 @@
+"""The service: API dialects, the request path, tenants, the ledger and telemetry."""

@@ -1,0 +1,1 @@
+"""The ledger: facts are journalled, stored, and settled into costs that add up to the rent."""

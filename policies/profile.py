@@ -1,0 +1,55 @@
+"""The step model of one replica, and the work that a request takes of it.
+
+One engine step takes
+
+    base + per_prefill_token·P + per_decode_seq·B + per_kv_token·K + per_attention_pair·A   seconds
+
+for P uncached prompt tokens, B decoding sequences, K tokens of their context and A attention pairs.
+"""
+
+from msgspec import Struct
+
+
+class Shape(Struct, frozen=True, gc=False):
+    """The size of a request, predicted or reported. Token counts are totals over its prompts and samples."""
+
+    input_tokens: int  # cached ones included
+    output_tokens: int
+    cached_tokens: int = 0
+    prompts: int = 1
+    sequences: int = 1  # prompts times samples of each
+
+
+class Profile(Struct, frozen=True, gc=False):
+    """The step model's coefficients for a whole replica, with its limits."""
+
+    base_s: float
+    per_prefill_token_s: float
+    per_decode_seq_s: float
+    per_kv_token_s: float
+    per_attention_pair_s: float
+    kv_tokens: int
+    max_seqs: int
+    chunk_tokens: int
+
+    def prefill_work_s(self, shape: Shape) -> float:
+        """The prefill and attention terms of the uncached part of the prompt."""
+        uncached = shape.input_tokens - shape.cached_tokens
+        mean_attended = (shape.input_tokens - uncached / 2) / shape.prompts
+        return uncached * (self.per_prefill_token_s + self.per_attention_pair_s * mean_attended)
+
+    def decode_work_s(self, shape: Shape, per_token_target_s: float) -> float:
+        """Each output token's own terms, plus its share of the base in a batch as full as it can be."""
+        _, own_s, batch = self.decode_terms(shape, per_token_target_s)
+        return shape.output_tokens * (own_s + self.base_s / batch)
+
+    def decode_terms(self, shape: Shape, per_token_target_s: float) -> tuple[float, float, float]:
+        """A sequence's mean context `c`, its own seconds a step `d`, and the batch `B` of its like."""
+        context_tokens = shape.input_tokens / shape.prompts + shape.output_tokens / (2 * shape.sequences)
+        own_s = self.per_decode_seq_s + self.per_kv_token_s * context_tokens
+        batch: float = self.max_seqs
+        if batch * context_tokens > self.kv_tokens:
+            batch = self.kv_tokens / context_tokens
+        if own_s and batch * own_s > per_token_target_s - self.base_s:
+            batch = (per_token_target_s - self.base_s) / own_s
+        return context_tokens, own_s, batch if batch > 1 else 1.0

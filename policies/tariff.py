@@ -1,0 +1,45 @@
+"""Fares: what a request's work is worth at a backend's price, whatever its neighbours do."""
+
+from msgspec import Struct
+
+from policies.money import divide_rounded
+from policies.profile import Profile, Shape
+
+NS_PER_HOUR = 3_600_000_000_000
+
+
+class TokenPrices(Struct, frozen=True, gc=False):
+    """List prices of a backend billed per token, in nano-dollars per million tokens."""
+
+    input_nano: int
+    cached_input_nano: int
+    output_nano: int
+
+    def charge_nano(self, shape: Shape) -> int:
+        return divide_rounded(
+            (shape.input_tokens - shape.cached_tokens) * self.input_nano
+            + shape.cached_tokens * self.cached_input_nano
+            + shape.output_tokens * self.output_nano,
+            1_000_000,
+        )
+
+
+class Tariff(Struct, frozen=True, gc=False):
+    """Everything that a fare depends on besides the request. It is fixed at dispatch and stored."""
+
+    profile: Profile
+    per_token_target_s: float
+    rent_nano_per_hour: int = 0
+    token_prices: TokenPrices | None = None  # set for a backend billed per token, which has no rent
+
+    def work_ns(self, shape: Shape) -> int:
+        """The time that the request takes of a well-loaded backend."""
+        profile = self.profile
+        return round(
+            (profile.prefill_work_s(shape) + profile.decode_work_s(shape, self.per_token_target_s)) * 1e9
+        )
+
+    def fare_nano(self, shape: Shape, work_ns: int) -> int:
+        if self.token_prices is not None:
+            return self.token_prices.charge_nano(shape)
+        return divide_rounded(work_ns * self.rent_nano_per_hour, NS_PER_HOUR)
