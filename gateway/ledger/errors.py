@@ -1,0 +1,15 @@
+"""What can go wrong with the ledger."""
+
+from policies.errors import FareboxError
+
+
+class JournalError(FareboxError):
+    """A fact could not be written, so the work that it describes must not go ahead."""
+
+
+class LedgerError(FareboxError):
+    """The ledger cannot be read or brought up to date."""
+
+
+class NewerFormatError(LedgerError):
+    """A later release wrote this journal or database. It is left as it is."""
