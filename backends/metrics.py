@@ -1,0 +1,120 @@
+"""The few figures that the gateway needs from vLLM's Prometheus text.
+
+A scrape is about 60 KB, nearly all histograms, and is read on the event loop twice a second for each
+backend. So one pattern picks out the wanted lines and nothing else is parsed.
+"""
+
+import math
+import re
+from collections import defaultdict
+
+from msgspec import Struct
+
+# Each figure's names, newest first. Some releases publish two, so only the first that is present counts.
+_RUNNING = (b"num_requests_running",)
+_WAITING = (b"num_requests_waiting",)
+_KV_USAGE = (b"kv_cache_usage_perc", b"gpu_cache_usage_perc")
+_PROMPT = (b"prompt_tokens_total",)
+_GENERATION = (b"generation_tokens_total",)
+_CACHED = (b"prompt_tokens_cached_total", b"prefix_cache_hits_total", b"gpu_prefix_cache_hits_total")
+_PREEMPTIONS = (b"num_preemptions_total",)
+_CACHE_CONFIG = b"cache_config_info"
+_NAMES = (*_RUNNING, *_WAITING, *_KV_USAGE, *_PROMPT, *_GENERATION, *_CACHED, *_PREEMPTIONS, _CACHE_CONFIG)
+
+_SAMPLE = re.compile(rb"\nvllm:(%b)(?:(\{.*\})[ \t]*|[ \t]+)(\S+)" % b"|".join(_NAMES))
+_START_TIME = re.compile(rb"\nprocess_start_time_seconds(?:\{.*\})?[ \t]+(\S+)")
+_CACHE_LABEL = re.compile(
+    rb', ?(engine|block_size|num_gpu_blocks|kv_cache_size_tokens|enable_prefix_caching)="([^"]*)"'
+)
+_FLAGS = {b"true": True, b"false": False}
+_MAX_SERIES = 1024  # of one name
+_MAX_VALUE = 2.0**63
+
+
+class Scrape(Struct, frozen=True, gc=False):
+    """One server's figures over all its engines. None means unknown, not zero."""
+
+    running: int | None = None
+    waiting: int | None = None
+    kv_usage: float | None = None  # a fraction
+    kv_tokens: int | None = None  # capacity
+    block_tokens: int | None = None
+    prefix_caching: bool | None = None
+    prompt_tokens_total: int | None = None  # cached ones included
+    generation_tokens_total: int | None = None
+    cached_tokens_total: int | None = None
+    preemptions_total: int | None = None
+    started_at_s: float | None = None  # Unix time; it changes when the server restarts
+
+    @property
+    def has_vllm_metrics(self) -> bool:
+        """Any Prometheus client publishes a start time, so that alone does not count."""
+        return self != Scrape(started_at_s=self.started_at_s)
+
+
+def parse_scrape(body: bytes) -> Scrape:
+    """Read what is there. Junk gives unknown figures, never an error."""
+    text = b"\n" + body
+    series: defaultdict[bytes, dict[bytes, bytes]] = defaultdict(dict)  # name to labels to value
+    for sample in _SAMPLE.finditer(text):
+        name, labels, value = sample.groups(b"")
+        if len(series[name]) < _MAX_SERIES:
+            series[name][labels] = value
+
+    def values(names: tuple[bytes, ...]) -> list[float]:
+        for name in names:
+            found = [_number(value) for value in series[name].values()]
+            # One engine's NaN makes the whole unknown: a partial sum would look like a lighter load.
+            if found and not math.isnan(sum(found)):
+                return found
+        return []
+
+    def total(names: tuple[bytes, ...]) -> int | None:
+        found = values(names)
+        return round(sum(found)) if found else None
+
+    usages = values(_KV_USAGE)
+    engines = _engine_settings(series[_CACHE_CONFIG])
+    first_engine = engines[0] if engines else {}
+    start_time = _START_TIME.search(text)
+    started_at_s = _number(start_time[1]) if start_time else math.nan
+    return Scrape(
+        running=total(_RUNNING),
+        waiting=total(_WAITING),
+        kv_usage=min(1.0, sum(usages) / len(usages)) if usages else None,
+        kv_tokens=_kv_tokens(engines) or None,
+        block_tokens=_count(first_engine, b"block_size") or None,
+        prefix_caching=_FLAGS.get(first_engine.get(b"enable_prefix_caching", b"").lower()),
+        prompt_tokens_total=total(_PROMPT),
+        generation_tokens_total=total(_GENERATION),
+        cached_tokens_total=total(_CACHED),
+        preemptions_total=total(_PREEMPTIONS),
+        started_at_s=None if math.isnan(started_at_s) else started_at_s,
+    )
+
+
+def _number(text: bytes) -> float:
+    """NaN for anything that cannot be a count, a fraction or a time."""
+    try:
+        value = float(text)
+    except ValueError:
+        return math.nan
+    return value if 0 <= value < _MAX_VALUE else math.nan
+
+
+def _count(settings: dict[bytes, bytes], name: bytes) -> int:
+    value = _number(settings.get(name, b"0"))
+    return 0 if math.isnan(value) else int(value)
+
+
+def _engine_settings(series: dict[bytes, bytes]) -> list[dict[bytes, bytes]]:
+    settings = (dict(_CACHE_LABEL.findall(b"," + labels[1:])) for labels in series)
+    return list({each.get(b"engine"): each for each in settings}.values())
+
+
+def _kv_tokens(engines: list[dict[bytes, bytes]]) -> int:
+    sizes = [_count(engine, b"kv_cache_size_tokens") for engine in engines]
+    if all(sizes):
+        return sum(sizes)
+    # Under data parallel, each engine repeats the whole server's block count.
+    return max(_count(engine, b"num_gpu_blocks") * _count(engine, b"block_size") for engine in engines)

@@ -1,0 +1,183 @@
+"""Asking one backend about itself: its models, its health, its metrics, and whether it generates."""
+
+import asyncio
+import functools
+import ssl
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+import httpx
+import msgspec
+
+from backends.address import Address
+from backends.metrics import Scrape, parse_scrape
+from backends.probe_errors import CHECK_URL, SEE_LOG, ProbeError, connection_error
+from backends.served_models import ServedModel, read_models
+
+__all__ = ["MAX_REPLY_BYTES", "ProbeError", "Prober", "ServedModel"]
+
+MAX_REPLY_BYTES = 8 * 2**20
+_MAX_DETAIL_LENGTH = 200
+_IDLE_CONNECTION_S = 4.0  # vLLM closes its side at 5
+
+_HELLO = [{"role": "user", "content": "Hi"}]
+_CANARIES: Mapping[str, tuple[str, Mapping[str, object]]] = {
+    "chat": ("/chat/completions", {"messages": _HELLO, "max_tokens": 1}),
+    "completions": ("/completions", {"prompt": "Hi", "max_tokens": 1}),
+    "embeddings": ("/embeddings", {"input": "Hi"}),
+    "responses": ("/responses", {"input": "Hi", "max_output_tokens": 1, "store": False}),
+    "messages": ("/messages", {"messages": _HELLO, "max_tokens": 1}),
+}
+
+
+class _Reply(NamedTuple):
+    status: int
+    body: bytes
+
+    @property
+    def is_absent(self) -> bool:
+        """Servers without a route refuse it in many ways, some before they look at the path."""
+        return 300 <= self.status < 500 or self.status == 501
+
+
+class Prober:
+    def __init__(
+        self,
+        address: Address,
+        api_key: str | None,
+        ca_file: Path | None,
+        timeout_s: float,
+        *,
+        trust_env: bool,
+    ) -> None:
+        self._address = address
+        self._api_key = api_key
+        self._timeout_s = timeout_s
+        headers = {"accept-encoding": "identity", "user-agent": "farebox"}
+        if api_key:
+            headers["authorization"] = f"Bearer {api_key}"
+        self._client = httpx.AsyncClient(
+            headers=headers,
+            # Loading the system's certificates takes tens of milliseconds; plain HTTP needs none.
+            verify=_tls_context(ca_file) if address.tls else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT),
+            timeout=None,  # httpx's limits are for each read; `_fetch` bounds the whole exchange
+            limits=httpx.Limits(
+                max_connections=8, max_keepalive_connections=2, keepalive_expiry=_IDLE_CONNECTION_S
+            ),
+            follow_redirects=False,
+            trust_env=trust_env,
+        )
+
+    async def models(self) -> dict[str, ServedModel] | None:
+        """None if the server has no such route."""
+        path = self._address.api_path + "/models"
+        reply = await self._fetch(path)
+        if reply.status in (404, 405, 501):
+            return None
+        listing = _decode(path, self._body_of(path, reply))
+        entries = listing.get("data") if isinstance(listing, dict) else listing
+        if not isinstance(entries, list):
+            raise ProbeError(f"{path} did not answer with a list of models", fix=CHECK_URL)
+        return read_models(entries)
+
+    async def healthy(self) -> bool | None:
+        """None if the server has no `/health`."""
+        reply = await self._fetch(self._address.root_path + "/health")
+        return None if reply.is_absent else reply.status < 300
+
+    async def scrape(self) -> Scrape | None:
+        """None if the server publishes none of vLLM's metrics."""
+        path = self._address.root_path + "/metrics"
+        reply = await self._fetch(path)
+        if reply.is_absent:
+            return None
+        scrape = parse_scrape(self._body_of(path, reply))
+        return scrape if scrape.has_vllm_metrics else None
+
+    async def generate(self, route: str, model: str) -> None:
+        """Ask for one token, which shows what `/health` cannot: that the engine takes new work."""
+        path = self._address.api_path + _CANARIES[route][0]
+        body = await self.canary(route, model)
+        answer = _decode(path, body)
+        if not isinstance(answer, dict) or answer.get("error"):
+            raise ProbeError(f"{path} answered 200 without a result{self._detail(body)}", fix=SEE_LOG)
+
+    async def canary(self, route: str, model: str, **fields: object) -> bytes:
+        """The body of the reply to a one-token request with these extra fields."""
+        suffix, request = _CANARIES[route]
+        path = self._address.api_path + suffix
+        return self._body_of(path, await self._fetch(path, {"model": model, **request, **fields}))
+
+    async def close(self) -> None:
+        await self._client.aclose()
+
+    async def _fetch(self, path: str, json: Mapping[str, object] | None = None) -> _Reply:
+        method = "GET" if json is None else "POST"
+        body = bytearray()
+        try:
+            async with (
+                asyncio.timeout(self._timeout_s),
+                self._client.stream(method, self._address.origin + path, json=json) as response,
+            ):
+                async for piece in response.aiter_bytes():
+                    body += piece
+                    if len(body) > MAX_REPLY_BYTES:
+                        raise ProbeError(f"{path} sent over {MAX_REPLY_BYTES >> 20} MB", fix=CHECK_URL)
+        except TimeoutError:
+            message = f"timed out after {self._timeout_s:g} s on {path}"
+            raise ProbeError(message, fix="check the server's load, and any firewall on the way") from None
+        except (httpx.HTTPError, OSError) as error:
+            raise connection_error(error) from None
+        finally:
+            self._client.cookies.clear()  # httpx would keep every one that a server sets
+        return _Reply(response.status_code, bytes(body))
+
+    def _body_of(self, path: str, reply: _Reply) -> bytes:
+        status = reply.status
+        if status < 300:
+            return reply.body
+        if status in (401, 403):
+            # Without the server's message, which may quote a part of the key.
+            message = "the key was refused" if self._api_key else "a key is required"
+            raise ProbeError(f"{message} ({status})", status=status, fix="set `api_key` to the server's key")
+        if status < 400:
+            fix = "set `url` to the final address; redirects are not followed"
+            raise ProbeError(f"{path} redirects ({status})", status=status, fix=fix)
+        raise ProbeError(f"{path} answered {status}{self._detail(reply.body)}", status=status, fix=SEE_LOG)
+
+    def _detail(self, body: bytes) -> str:
+        """The server's own error message, made fit for one line of a terminal."""
+        try:
+            detail = msgspec.json.decode(body)
+        except (ValueError, RecursionError):
+            return ""
+        for field in ("error", "detail", "message"):
+            if isinstance(detail, dict) and field in detail:
+                detail = detail[field]
+        if not isinstance(detail, str):
+            return ""
+        if self._api_key:
+            detail = detail.replace(self._api_key, "[key]")
+        return ": " + "".join(each if each.isprintable() else " " for each in detail[:_MAX_DETAIL_LENGTH])
+
+
+def _tls_context(ca_file: Path | None) -> ssl.SSLContext:
+    if ca_file is None:
+        return _system_tls_context()
+    try:
+        return ssl.create_default_context(cafile=ca_file)
+    except OSError:
+        raise ProbeError(f"{ca_file} holds no readable certificate", fix="check `ca_file`") from None
+
+
+@functools.cache
+def _system_tls_context() -> ssl.SSLContext:
+    return ssl.create_default_context()
+
+
+def _decode(path: str, body: bytes) -> object:
+    try:
+        return msgspec.json.decode(body)
+    except (ValueError, RecursionError):
+        raise ProbeError(f"the reply from {path} is not JSON", fix=CHECK_URL) from None

@@ -1,0 +1,54 @@
+"""Why a probe failed, in words for an operator."""
+
+import socket
+import ssl
+from collections.abc import Iterator
+
+import httpx
+
+from policies.errors import FareboxError
+
+CHECK_URL = "check that `url` is the base of an OpenAI-compatible API"
+SEE_LOG = "see the server's log"
+_MAX_CAUSES = 16
+
+
+class ProbeError(FareboxError):
+    """A probe failed. The message holds no key."""
+
+    def __init__(self, message: str, *, status: int | None = None, fix: str = "") -> None:
+        super().__init__(message)
+        self.status = status  # set if the backend refused with this HTTP status
+        self.fix = fix
+
+
+def connection_error(error: Exception) -> ProbeError:
+    """Built from the kinds of the errors, never from their text, which can quote a header."""
+    for cause in _causes(error):
+        if isinstance(cause, ssl.SSLCertVerificationError):
+            fix = "check the host in `url`, or set `ca_file` to the authority that signed the certificate"
+            return ProbeError(f"bad TLS certificate: {cause.verify_message}", fix=fix)
+        if isinstance(cause, ssl.SSLError) and isinstance(error, httpx.ConnectError):
+            return ProbeError("the TLS handshake failed", fix="use http:// if the server does not speak TLS")
+        if isinstance(cause, socket.gaierror):
+            return ProbeError("the host name does not resolve", fix="check the host in `url`")
+        if isinstance(cause, ConnectionRefusedError):
+            fix = "check the port in `url`; vLLM refuses connections until its model has loaded"
+            return ProbeError("connection refused", fix=fix)
+    if isinstance(error, httpx.ProxyError):
+        return ProbeError("the proxy refused the connection", fix="check HTTPS_PROXY and NO_PROXY")
+    if isinstance(error, httpx.ConnectError):
+        return ProbeError("cannot connect", fix="check `url`, and the network between here and the server")
+    fix = f"use https:// if the server speaks TLS; otherwise {SEE_LOG}"
+    return ProbeError("the connection ended without a whole HTTP reply", fix=fix)
+
+
+def _causes(error: BaseException) -> Iterator[BaseException]:
+    cause: BaseException | None = error
+    for _ in range(_MAX_CAUSES):
+        if cause is None:
+            return
+        yield cause
+        # A host with several addresses fails once for each.
+        grouped = cause.exceptions[0] if isinstance(cause, BaseExceptionGroup) else None
+        cause = grouped or cause.__cause__ or cause.__context__

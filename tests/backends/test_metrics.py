@@ -1,0 +1,83 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from prometheus_client import CollectorRegistry, Counter, Gauge, generate_latest
+
+from backends.metrics import Scrape, parse_scrape
+
+
+def scrape(*lines):
+    return parse_scrape("\n".join(f"vllm:{line}" for line in lines).encode())
+
+
+@given(counts=st.lists(st.integers(0, 10**12), min_size=1, max_size=4), model=st.text())
+def test_reads_what_the_prometheus_client_writes(counts, model):
+    registry = CollectorRegistry()
+    labels = ["engine", "model_name"]
+    waiting = Gauge("vllm:num_requests_waiting", "help", labels, registry=registry)
+    by_reason = Gauge("vllm:num_requests_waiting_by_reason", "help", labels, registry=registry)
+    prompt = Counter("vllm:prompt_tokens", "help", labels, registry=registry)
+    for engine, count in enumerate(counts):
+        for metric in (waiting, by_reason, prompt):
+            metric.labels(engine, model).inc(count)
+    assert parse_scrape(generate_latest(registry)) == Scrape(
+        waiting=sum(counts), prompt_tokens_total=sum(counts)
+    )
+
+
+@pytest.mark.parametrize(
+    ("lines", "usage"),
+    [
+        (["kv_cache_usage_perc 0.5"], 0.5),
+        (["gpu_cache_usage_perc 0.5 1700000000\r"], 0.5),
+        (["gpu_cache_usage_perc 0.25", "kv_cache_usage_perc 0.5"], 0.5),
+        (["gpu_cache_usage_perc 0.25", "kv_cache_usage_perc NaN"], 0.25),
+        (['kv_cache_usage_perc{engine="0"} 0.25', 'kv_cache_usage_perc{engine="1"} 0.75'], 0.5),
+        (['kv_cache_usage_perc{engine="0"} 0.25', 'kv_cache_usage_perc{engine="1"} NaN'], None),
+        (["kv_cache_usage_perc +Inf"], None),
+        (["kv_cache_usage_perc -1"], None),
+        ([], None),
+    ],
+)
+def test_usage_under_either_name(lines, usage):
+    assert scrape(*lines).kv_usage == usage
+
+
+def test_cached_tokens_are_counted_once():
+    older = [
+        "gpu_prefix_cache_hits_total 7",
+        "prefix_cache_hits_total 7",
+        "external_prefix_cache_hits_total 1",
+    ]
+    assert scrape(*older).cached_tokens_total == 7
+    assert scrape(*older, "prompt_tokens_cached_total 8").cached_tokens_total == 8
+
+
+@pytest.mark.parametrize("size", ['kv_cache_size_tokens="1600",', 'kv_cache_size_tokens="None",', ""])
+def test_capacity_under_data_parallel(size):
+    labels = f'block_size="16",enable_prefix_caching="True",{size}hash_block_size="4",num_gpu_blocks="200"'
+    found = scrape(*(f'cache_config_info{{{labels},engine="{engine}"}} 1.0' for engine in (0, 1)))
+    assert found == Scrape(kv_tokens=3200, block_tokens=16, prefix_caching=True)
+
+
+def test_a_start_time_alone_is_not_vllm():
+    found = parse_scrape(b"process_start_time_seconds 1.7e+09\n")
+    assert (found.started_at_s, found.has_vllm_metrics) == (1.7e9, False)
+    assert scrape("num_requests_running 0").has_vllm_metrics
+
+
+PIECES = [
+    b"\nvllm:num_requests_running",
+    b"\nvllm:cache_config_info",
+    b'{block_size="',
+    b'"}',
+    b" ",
+    b"1e308",
+    b"7",
+]
+
+
+@given(st.lists(st.sampled_from(PIECES) | st.binary(max_size=4)).map(b"".join))
+def test_junk_gives_a_count_or_nothing(body):
+    running = parse_scrape(body).running
+    assert running is None or running >= 0
