@@ -1,0 +1,57 @@
+"""Kinds of accelerator: the specifications of one chip, and what vLLM cannot do on it."""
+
+from collections.abc import Mapping
+from typing import Literal, get_args
+
+from msgspec import Struct
+
+from backends.catalog.names import did_you_mean
+from policies.errors import InputError
+from policies.features import NO_FEATURES, Feature
+
+Family = Literal["tpu", "gpu"]
+
+# Read in tpu-inference 0.32: a seed with sampling is refused, and the sampler never receives the rest.
+_UNSUPPORTED_ON_TPU: frozenset[Feature] = frozenset(get_args(Feature))
+
+
+class Hardware(Struct, frozen=True):
+    name: str
+    family: Family
+    bf16_tflops: int  # dense
+    memory_gb: int
+    memory_gb_per_s: int
+    default_chips: int  # the smallest usual replica that holds the reference model with room for its cache
+    credit: str
+
+    @property
+    def unsupported_features(self) -> frozenset[Feature]:
+        return _UNSUPPORTED_ON_TPU if self.family == "tpu" else NO_FEATURES
+
+
+_GOOGLE = "Google Cloud's TPU documentation"
+_GOOGLE_QUOTED = "Google, as quoted in xbill9/gemma4-dev"
+_NVIDIA = "NVIDIA, ai-dynamo/aiconfigurator"
+
+HARDWARE: Mapping[str, Hardware] = {
+    hardware.name: hardware
+    for hardware in (
+        Hardware("tpu-v5e", "tpu", 197, 16, 859, 8, _GOOGLE_QUOTED),
+        Hardware("tpu-v5p", "tpu", 459, 95, 2765, 2, _GOOGLE),
+        Hardware("tpu-v6e", "tpu", 918, 32, 1638, 4, _GOOGLE),
+        Hardware("tpu-v7", "tpu", 2307, 192, 7380, 1, _GOOGLE),
+        Hardware("l4", "gpu", 121, 24, 300, 8, _NVIDIA),
+        Hardware("a100", "gpu", 312, 80, 2039, 2, _NVIDIA),
+        Hardware("h100", "gpu", 989, 80, 3350, 2, _NVIDIA),
+        Hardware("h200", "gpu", 989, 141, 4800, 1, _NVIDIA),
+        Hardware("b200", "gpu", 2250, 180, 7700, 1, _NVIDIA),
+    )
+}
+
+
+def find_hardware(name: str) -> Hardware:
+    hardware = HARDWARE.get(name.casefold())
+    if hardware is None:
+        fix = did_you_mean(name, HARDWARE) or f"use one of {', '.join(HARDWARE)}, or leave it out"
+        raise InputError(f"the catalog has no such hardware; {fix}")
+    return hardware
