@@ -1,0 +1,74 @@
+"""Warnings: settings that are valid, but probably not what their author meant."""
+
+import os
+from collections.abc import Iterator
+
+from backends.catalog.profiles import PROFILES
+from gateway.config.schema import BackendConfig, Config, TenantConfig
+
+_SMALL_LIMIT_BYTES = 1024
+
+
+def config_warnings(config: Config) -> list[str]:
+    warnings = list(_general_warnings(config))
+    for backend in config.backends:
+        warnings += [f"backend {backend.name}: {text}" for text in _backend_warnings(config, backend)]
+    for tenant in config.tenants:
+        warnings += [f"tenant {tenant.name}: {text}" for text in _tenant_warnings(config, tenant)]
+    return warnings
+
+
+def _may_use(config: Config, tenant: TenantConfig | None, backend: BackendConfig) -> bool:
+    if tenant is not None and tenant.backends is not None and backend.name not in tenant.backends:
+        return False
+    is_overflow = backend.billed_per_token and not all(each.billed_per_token for each in config.backends)
+    return not is_overflow or (tenant is not None and tenant.allow_hosted)
+
+
+def _general_warnings(config: Config) -> Iterator[str]:
+    if not config.listen.is_loopback:
+        if not config.tenants:
+            yield f"anyone who can reach {config.listen} can use the backends; add `tenants` to require keys"
+        if config.admin_key is None:
+            yield "the fleet's status and reports are not served beyond loopback without an `admin_key`"
+    if config.tenants and config.allow_anonymous:
+        yield "`allow_anonymous` has no effect, because there are tenants; every caller needs a key"
+    for name, size_bytes in (("body", config.limits.body), ("reply", config.limits.reply)):
+        if size_bytes < _SMALL_LIMIT_BYTES:
+            yield f"`limits.{name}` is only {size_bytes} bytes; add a unit, as in 64MB"
+    for model, tokenizer in config.tokenizers.items():
+        if tokenizer.startswith("/") and not os.access(tokenizer, os.R_OK):
+            yield f"the tokenizer of {model} cannot be read at {tokenizer}, so its tokens will be estimated"
+
+
+def _backend_warnings(config: Config, backend: BackendConfig) -> Iterator[str]:
+    if not any(_may_use(config, tenant, backend) for tenant in config.tenants or (None,)):
+        if backend.billed_per_token:
+            yield "no tenant may use it; give `allow_hosted: true` to a tenant that is not pinned elsewhere"
+        else:
+            yield "no tenant may use it, but its rent is counted; add it to a tenant's `backends`"
+    if backend.ca_file and not backend.address.tls:
+        yield "`ca_file` has no effect on an http:// URL"
+    if backend.billed_per_token:
+        return
+    base_s, target_s = backend.starting_profile.base_s, config.targets.per_token
+    if base_s >= target_s:
+        yield (
+            f"its starting profile takes {base_s * 1e3:.0f} ms a step, over the `per_token` target of "
+            f"{target_s * 1e3:g} ms, so its fares assume no batching; set its `profile` or raise the target"
+        )
+    for named in PROFILES.values():
+        if named.profile is backend.profile and named.hardware != backend.hardware:
+            yield (
+                f"its profile was measured on {named.hardware}, but its `hardware` is "
+                f"{backend.hardware or 'not set'}; capability rules follow `hardware`"
+            )
+
+
+def _tenant_warnings(config: Config, tenant: TenantConfig) -> Iterator[str]:
+    if not tenant.keys:
+        yield "has no keys, so nobody can call as this tenant"
+    if not any(_may_use(config, tenant, backend) for backend in config.backends):
+        yield "is pinned only to backends billed per token; give it `allow_hosted: true`"
+    if tenant.budget and tenant.budget.usd == 0:
+        yield "has a budget of zero; remove `budget` if it should have no limit"

@@ -1,0 +1,51 @@
+"""Keys in the config: those that callers present, and those that the gateway presents to backends."""
+
+import hashlib
+import re
+from typing import Annotated
+
+from pydantic import AfterValidator, SecretStr
+
+_DIGEST_PREFIX = "sha256:"
+_DIGEST = re.compile(r"sha256:[0-9a-f]{64}", re.IGNORECASE)
+_HEADER_SAFE = re.compile(r"[!-~]{1,8192}")
+_VARIABLE_WITHOUT_BRACES = re.compile(r"\$[A-Z_][A-Z0-9_]*|\$\(\w+\)")
+
+
+def key_digest(key: SecretStr) -> bytes:
+    """The SHA-256 of a caller's key, whether the config gives the key itself or `sha256:HEX`."""
+    text = key.get_secret_value()
+    if _DIGEST.fullmatch(text):
+        return bytes.fromhex(text[len(_DIGEST_PREFIX) :])
+    return hashlib.sha256(text.encode()).digest()
+
+
+def _header_text(key: SecretStr) -> str:
+    # A secret made from a file often ends in a line break, which no header could carry anyway.
+    text = key.get_secret_value().strip()
+    if not _HEADER_SAFE.fullmatch(text):
+        raise ValueError("a key must be printable ASCII with no spaces, because it is sent in a header")
+    if _VARIABLE_WITHOUT_BRACES.fullmatch(text):
+        raise ValueError("looks like an environment variable; write it as ${NAME}")
+    return text
+
+
+def check_caller_key(key: SecretStr) -> SecretStr:
+    text = _header_text(key)
+    if text.lower().startswith(_DIGEST_PREFIX) and not _DIGEST.fullmatch(text):
+        raise ValueError("`sha256:` must be followed by 64 hex digits, from `printf %s KEY | sha256sum`")
+    checked = SecretStr(text)
+    if key_digest(checked) in (hashlib.sha256(b"").digest(), hashlib.sha256(b"\n").digest()):
+        raise ValueError("is the digest of an empty key; hash the key again")
+    return checked
+
+
+def _check_backend_key(key: SecretStr) -> SecretStr:
+    text = _header_text(key)
+    if _DIGEST.fullmatch(text):
+        raise ValueError("cannot be a digest, because it is sent to the backend; give the key itself")
+    return SecretStr(text)
+
+
+CallerKey = Annotated[SecretStr, AfterValidator(check_caller_key)]
+BackendKey = Annotated[SecretStr, AfterValidator(_check_backend_key)]

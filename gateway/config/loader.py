@@ -1,0 +1,127 @@
+"""Getting a config: from its file, or from the flags of `serve`."""
+
+import hashlib
+from pathlib import Path
+
+from backends.address import Address, parse_address
+from backends.catalog.names import nearest
+from gateway.config.cautions import config_warnings
+from gateway.config.document import Document, Problem
+from gateway.config.keys import key_digest
+from gateway.config.listen import parse_listen
+from gateway.config.problems import Outline, outline_of, validate, validate_data
+from gateway.config.profiles import ProfileFields
+from gateway.config.rules import broken_rules, open_listener_message
+from gateway.config.schema import DEFAULT_DATA_DIR, BackendConfig, Config, Listen
+from gateway.config.values import MAX_BACKEND_NAME_LENGTH, resolve_path
+from policies.errors import InputError
+
+__all__ = [
+    "config_from_flags",
+    "config_path",
+    "config_warnings",
+    "key_digest",
+    "load_config",
+    "load_data_dir",
+    "parse_listen",
+    "with_overrides",
+]
+
+_DEFAULT_PATH = Path("farebox.yaml")
+
+
+def config_path(path: Path | None) -> Path:
+    return _DEFAULT_PATH if path is None else path
+
+
+def load_config(path: Path | None) -> Config:
+    """Raises one InputError that lists every problem found."""
+    if path is None and not _DEFAULT_PATH.exists():
+        raise InputError(f"there is no {_DEFAULT_PATH} in this folder; write one, or name one with --config")
+    document = Document(config_path(path))
+    config, problems = validate(Config, document, _outline())
+    problems += broken_rules(document.data)
+    if config is None or problems:
+        raise document.error(problems)
+    return config
+
+
+def load_data_dir(path: Path | None) -> Path:
+    """Read `data_dir` alone, so that reports need none of the secrets that serving does."""
+    if path is None and not _DEFAULT_PATH.exists():
+        return DEFAULT_DATA_DIR.absolute()
+    document = Document(config_path(path))
+    # A doubled or misspelt key would silently point a report at another ledger.
+    problems = [
+        each for each in document.problems if each.place[:1] == ("data_dir",) or "`data_dir`" in each.message
+    ]
+    for key in document.data.keys() - Config.model_fields.keys():
+        if nearest(key, Config.model_fields) == "data_dir":
+            problems.append(Problem((key,), "unknown key; did you mean `data_dir`?"))
+    if problems:
+        raise document.error(problems)
+    written = document.data.get("data_dir")
+    try:
+        return resolve_path(DEFAULT_DATA_DIR if written is None else written, document.path.parent)
+    except ValueError as error:
+        raise document.error([Problem(("data_dir",), str(error))]) from None
+
+
+def config_from_flags(backends: list[str], listen: str | None = None, data_dir: Path | None = None) -> Config:
+    """The config that `--backend URL=USD_PER_HOUR ...` stands for."""
+    by_name: dict[str, BackendConfig] = {}
+    problems: list[str] = []
+    for number, flag in enumerate(backends, 1):
+        try:
+            backend = _backend_from_flag(flag)
+            if by_name.setdefault(backend.name, backend) is not backend:
+                raise InputError(f"duplicate backend {backend.name}; list it once")
+        except InputError as error:
+            # Counted, not quoted: the URL may hold a password.
+            problems.append(f"--backend{f' number {number}' if len(backends) > 1 else ''}: {error}")
+    if problems or not by_name:
+        raise InputError("\n  ".join(problems) or "give at least one --backend URL=USD_PER_HOUR")
+    return with_overrides(Config(backends=tuple(by_name.values())), listen, data_dir)
+
+
+def with_overrides(
+    config: Config, listen: str | Listen | None = None, data_dir: Path | None = None
+) -> Config:
+    """Apply `--listen` and `--data-dir`, under the same rule for open listeners as the file."""
+    if listen is not None:
+        address = parse_listen(str(listen))
+        if not (address.is_loopback or config.tenants or config.allow_anonymous):
+            raise InputError(f"--listen: {open_listener_message(address)}")
+        config = config.model_copy(update={"listen": address})
+    if data_dir is not None:
+        config = config.model_copy(update={"data_dir": data_dir.absolute()})
+    return config
+
+
+def _outline() -> Outline:
+    outline = {**outline_of(Config), **outline_of(ProfileFields, ("backends", "profile"))}
+    del outline["listen",]  # written as one piece of text
+    return outline
+
+
+def _backend_from_flag(flag: str) -> BackendConfig:
+    url, separator, price = flag.rpartition("=")
+    if not separator or not price:
+        raise InputError(
+            "has no price; write URL=USD_PER_HOUR, as in http://10.0.0.5:8000=7.98, or =0 if free"
+        )
+    entry = {"name": _name_for(parse_address(url)), "url": url, "usd_per_hour": price}
+    backend, problems = validate_data(BackendConfig, entry, Path(), {})
+    if backend is None:
+        raise InputError("; ".join(problem.describe() for problem in problems))
+    return backend
+
+
+def _name_for(address: Address) -> str:
+    """The ledger knows a backend by name, so the name depends on its URL alone, not on the flags' order."""
+    name = f"{address.host.replace(':', '_')}-{address.port}"
+    name += address.api_path.removesuffix("/v1").replace("/", "-")
+    if len(name) <= MAX_BACKEND_NAME_LENGTH:
+        return name
+    suffix = "-" + hashlib.sha256(name.encode()).hexdigest()[:8]
+    return name[: MAX_BACKEND_NAME_LENGTH - len(suffix)] + suffix

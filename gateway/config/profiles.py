@@ -1,0 +1,75 @@
+"""A backend's `profile`: a catalog name, a file, or inline fields over the hardware's prior."""
+
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from backends.catalog.names import did_you_mean
+from backends.catalog.profiles import PROFILES
+from gateway.config.document import Document, Problem
+from gateway.config.problems import outline_of, validate
+from gateway.config.section import Section
+from gateway.config.values import Coefficient, Count, resolve_path
+from policies.profile import Profile
+
+_FILE_VERSION = 1
+_FILE_SUFFIXES = (".yaml", ".yml", ".json")
+
+
+class ProfileFields(Section):
+    base_s: Coefficient | None = None
+    per_prefill_token_s: Coefficient | None = None
+    per_decode_seq_s: Coefficient | None = None
+    per_kv_token_s: Coefficient | None = None
+    per_attention_pair_s: Coefficient | None = None
+    kv_tokens: Count | None = None
+    max_seqs: Count | None = None
+    chunk_tokens: Count | None = None
+
+
+def resolve_profile(written: object, prior: Profile, base_dir: Path) -> Profile:
+    if isinstance(written, Profile):
+        return written
+    if isinstance(written, dict):
+        return _over_prior(ProfileFields.model_validate(written), prior)
+    if not isinstance(written, str):
+        raise ValueError("must be a catalog name, a file's path, or a set of fields such as `base_s`")
+    if named := PROFILES.get(written.casefold()):
+        return named.profile
+    path = resolve_path(written, base_dir)
+    if "/" in written or written.lower().endswith(_FILE_SUFFIXES) or _exists(path):
+        return _over_prior(_read_file(path), prior)
+    fix = did_you_mean(written, PROFILES) or "docs/catalog.md lists the names"
+    raise ValueError(f"is neither a profile in the catalog nor a file; {fix}")
+
+
+def describe_source(written: object) -> str:
+    if not isinstance(written, str):
+        return "inline"
+    named = PROFILES.get(written.casefold())
+    return f"catalog {named.name} ({named.basis})" if named else f"file {written}"
+
+
+def _exists(path: Path) -> bool:
+    try:
+        return path.exists()
+    except OSError:  # a name too long for a file, say
+        return False
+
+
+def _over_prior(fields: ProfileFields, prior: Profile) -> Profile:
+    profile = replace(prior, **fields.model_dump(exclude_none=True))
+    if not (profile.base_s or profile.per_decode_seq_s or profile.per_kv_token_s):
+        raise ValueError("says that output takes no time, so it would have no fare; set `base_s` above zero")
+    return profile
+
+
+def _read_file(path: Path) -> ProfileFields:
+    document = Document(path)
+    if document.data.pop("version", str(_FILE_VERSION)) != str(_FILE_VERSION):
+        message = f"this release reads only version {_FILE_VERSION}; upgrade Farebox to use a newer profile"
+        raise document.error([Problem(("version",), message)])
+    fields, problems = validate(ProfileFields, document, outline_of(ProfileFields))
+    if fields is None or problems:
+        raise document.error(problems)
+    return fields

@@ -1,0 +1,116 @@
+"""Rules that span sections of the config.
+
+They read the file's raw data and skip whatever is malformed, so that their findings are reported in
+the same run as the schema's.
+"""
+
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+
+from pydantic import SecretStr, TypeAdapter, ValidationError
+
+from backends.address import Address, parse_address
+from backends.catalog.names import did_you_mean
+from gateway.config.document import Place, Problem
+from gateway.config.keys import check_caller_key, key_digest
+from gateway.config.listen import Listen, parse_listen
+from policies.errors import InputError
+
+Data = Mapping[str, object]
+
+
+def broken_rules(data: Data) -> Iterator[Problem]:
+    yield from _duplicate_names(data, "backends")
+    yield from _duplicate_names(data, "tenants")
+    yield from _duplicate_urls(data)
+    yield from _shared_keys(data)
+    yield from _unknown_pins(data)
+    yield from _open_listener(data)
+
+
+def open_listener_message(listen: Listen) -> str:
+    return (
+        f"with no tenants, anyone who can reach {listen} could use the backends; "
+        "listen on 127.0.0.1, or give the config file `tenants` with keys or `allow_anonymous: true`"
+    )
+
+
+def _entries(data: Data, section: str) -> Iterator[tuple[int, Data]]:
+    entries = data.get(section)
+    if isinstance(entries, list):
+        yield from ((index, entry) for index, entry in enumerate(entries) if isinstance(entry, dict))
+
+
+def _texts(entry: Data, key: str) -> Iterator[tuple[int, str]]:
+    items = entry.get(key)
+    if isinstance(items, list):
+        yield from ((index, item) for index, item in enumerate(items) if item and isinstance(item, str))
+
+
+def _duplicate_names(data: Data, section: str) -> Iterator[Problem]:
+    first_with: dict[str, int] = {}
+    for index, entry in _entries(data, section):
+        name = entry.get("name")
+        if name and isinstance(name, str) and first_with.setdefault(name, index) != index:
+            message = f"duplicate name: {section}[{first_with[name]}] is {name!r} too; rename one"
+            yield Problem((section, index, "name"), message)
+
+
+def _duplicate_urls(data: Data) -> Iterator[Problem]:
+    earlier: dict[Address, list[tuple[int, Data]]] = {}
+    for index, backend in _entries(data, "backends"):
+        try:
+            address = parse_address(str(backend.get("url")))
+        except InputError:
+            continue
+        for other_index, other in earlier.setdefault(address, []):
+            if not _price_different_models(backend, other):
+                message = f"duplicate URL: backends[{other_index}] is the same server; list it once"
+                yield Problem(("backends", index, "url"), message)
+                break
+        earlier[address].append((index, backend))
+
+
+def _price_different_models(first: Data, second: Data) -> bool:
+    """A hosted API has a price for each model, so it needs an entry for each. No rent is counted twice."""
+    models = [{model for _, model in _texts(backend, "models")} for backend in (first, second)]
+    hosted = all(backend.get("usd_per_million_tokens") for backend in (first, second))
+    return hosted and all(models) and models[0].isdisjoint(models[1])
+
+
+def _shared_keys(data: Data) -> Iterator[Problem]:
+    keys: list[tuple[str, Place, object]] = [
+        (name, (name,), data.get(name)) for name in ("admin_key", "metrics_key")
+    ]
+    for index, tenant in _entries(data, "tenants"):
+        keys += [
+            (f"tenants[{index}]", ("tenants", index, "keys", n), key) for n, key in _texts(tenant, "keys")
+        ]
+    owners: dict[bytes, str] = {}
+    for owner, place, key in keys:
+        try:
+            digest = key_digest(check_caller_key(SecretStr(key if isinstance(key, str) else "")))
+        except ValueError:
+            continue
+        if owners.setdefault(digest, owner) != owner:
+            yield Problem(place, f"the same key is given for {owners[digest]}; each needs its own")
+
+
+def _unknown_pins(data: Data) -> Iterator[Problem]:
+    names = [
+        name for _, backend in _entries(data, "backends") if isinstance(name := backend.get("name"), str)
+    ]
+    for index, tenant in _entries(data, "tenants"):
+        for position, pin in _texts(tenant, "backends"):
+            if names and pin not in names:
+                fix = did_you_mean(pin, names) or f"the backends are {', '.join(names)}"
+                yield Problem(("tenants", index, "backends", position), f"no backend has this name; {fix}")
+
+
+def _open_listener(data: Data) -> Iterator[Problem]:
+    with suppress(InputError, ValidationError):
+        listen = parse_listen(str(data.get("listen")))
+        if listen.is_loopback or data.get("tenants"):
+            return
+        if not TypeAdapter(bool).validate_python(data.get("allow_anonymous") or False):
+            yield Problem(("listen",), open_listener_message(listen))

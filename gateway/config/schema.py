@@ -1,0 +1,163 @@
+"""The keys of the config file. Their names are public: add, never rename."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, Field, ValidationInfo, field_validator
+
+from gateway.config.backend import BackendConfig, TokenPricesConfig
+from gateway.config.keys import CallerKey, key_digest
+from gateway.config.listen import Listen, parse_listen
+from gateway.config.section import Section, as_value_error
+from gateway.config.values import (
+    BackendName,
+    BudgetUsd,
+    Bytes,
+    Count,
+    LocalPath,
+    ModelName,
+    Seconds,
+    SecondsOrZero,
+    TenantName,
+    base_dir_of,
+    resolve_path,
+)
+
+__all__ = [
+    "DEFAULT_DATA_DIR",
+    "BackendConfig",
+    "BudgetConfig",
+    "Config",
+    "Limits",
+    "Listen",
+    "Targets",
+    "TenantConfig",
+    "Timeouts",
+    "TokenPricesConfig",
+    "key_digest",
+]
+
+DEFAULT_DATA_DIR = Path("farebox-data")
+
+_NAMED_TOKENIZER = re.compile(r"tiktoken:[\w.-]+|hf:[\w.-]+(/[\w.-]+)?", re.ASCII)
+_LATER_POLICIES = ("round-robin", "least-requests", "queue-kv-prefix", "least-tokens", "cheapest-first")
+
+
+def _resolve_tokenizer(written: str, info: ValidationInfo) -> str:
+    if _NAMED_TOKENIZER.fullmatch(written):
+        return written
+    if re.match(r"\w+:", written):
+        raise ValueError("must be tiktoken:NAME, hf:OWNER/NAME or the path of a tokenizer.json")
+    return str(resolve_path(written, base_dir_of(info)))
+
+
+Tokenizer = Annotated[str, AfterValidator(_resolve_tokenizer)]
+
+
+class Targets(Section):
+    first_token: Seconds = 3.0
+    per_prompt_token: SecondsOrZero = 0.0002
+    per_token: Seconds = 0.05
+
+
+class Timeouts(Section):
+    connect: Seconds = 3.0
+    first_token: Seconds = 300.0  # streams only
+    idle: Seconds = 60.0  # between two reads of a stream, a request body, or a client's reads
+    total: Seconds = 3600.0
+    keep_alive: Seconds = 15.0  # a silent stream gets its headers, then a comment this often
+    drain: SecondsOrZero = 300.0
+
+
+class Limits(Section):
+    body: Bytes = 64 * 1024 * 1024
+    reply: Bytes = 256 * 1024 * 1024  # an unstreamed reply
+    requests: Count = 10_000  # in flight at once
+    sequences: Count = 128  # prompts times `n` in one request
+    embedding_inputs: Count = 2048
+    output_tokens: Count | None = None
+
+
+class BudgetConfig(Section):
+    usd: BudgetUsd  # counted in fares
+    per: Literal["day", "month"]
+
+
+class TenantConfig(Section):
+    name: TenantName
+    keys: tuple[CallerKey, ...]
+    budget: BudgetConfig | None = None
+    allow_hosted: bool = False
+    backends: tuple[BackendName, ...] | None = None  # pins the tenant to these
+
+    @property
+    def key_digests(self) -> tuple[bytes, ...]:
+        """The SHA-256 of each key."""
+        return tuple(key_digest(key) for key in self.keys)
+
+    @field_validator("backends")
+    @classmethod
+    def _check_pins(cls, names: tuple[str, ...] | None) -> tuple[str, ...] | None:
+        if names == ():
+            raise ValueError("is empty; name a backend, or remove it to allow them all")
+        return names
+
+
+class Config(Section):
+    listen: Listen = Field(default_factory=Listen)
+    data_dir: LocalPath = Field(default=DEFAULT_DATA_DIR, validate_default=True)  # absolute once read
+    admin_key: CallerKey | None = None
+    metrics_key: CallerKey | None = None
+    allow_anonymous: bool = False
+    targets: Targets = Field(default_factory=Targets)
+    policy: Literal["cost"] = "cost"
+    scrape_interval: Seconds = 0.5
+    probe_interval: Seconds = 2.0
+    timeouts: Timeouts = Field(default_factory=Timeouts)
+    limits: Limits = Field(default_factory=Limits)
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+    share_prefix_cache: bool = False
+    allow_fields: tuple[str, ...] = ()  # request fields that are refused by default, to pass on
+    # The name that callers send, to the served model. Chains are followed when the file is read.
+    aliases: dict[ModelName, ModelName] = Field(default_factory=dict)
+    # A model to `tiktoken:NAME`, `hf:OWNER/NAME` or an absolute file path.
+    tokenizers: dict[ModelName, Tokenizer] = Field(default_factory=dict)
+    backends: tuple[BackendConfig, ...]
+    tenants: tuple[TenantConfig, ...] = ()
+
+    @field_validator("listen", mode="before")
+    @classmethod
+    def _parse_listen(cls, written: object) -> Listen:
+        with as_value_error():
+            return written if isinstance(written, Listen) else parse_listen(str(written))
+
+    @field_validator("policy", mode="before")
+    @classmethod
+    def _refuse_later_policies(cls, policy: object) -> object:
+        if policy in _LATER_POLICIES:
+            raise ValueError(f"`{policy}` is not supported by this release; use `cost`")
+        return policy
+
+    @field_validator("aliases")
+    @classmethod
+    def _follow_aliases(cls, aliases: dict[str, str]) -> dict[str, str]:
+        served: dict[str, str] = {}
+        for alias in aliases:
+            chain: dict[str, None] = {}
+            name = alias
+            while name in aliases and name not in served:
+                if name in chain:
+                    loop = " -> ".join([*chain, name])
+                    raise ValueError(f"{loop} is a loop; point each alias at a model that a backend serves")
+                chain[name] = None
+                name = aliases[name]
+            served.update(dict.fromkeys(chain, served.get(name, name)))
+        return served
+
+    @field_validator("backends")
+    @classmethod
+    def _require_a_backend(cls, backends: tuple[BackendConfig, ...]) -> tuple[BackendConfig, ...]:
+        if not backends:
+            raise ValueError("is empty; add a backend with a name, a url and a price")
+        return backends

@@ -1,0 +1,71 @@
+"""Parsing a YAML file, with errors that give the line and a fix but never the text, which may hold keys."""
+
+import re
+from pathlib import Path
+
+import yaml
+
+from policies.errors import InputError
+
+_MAX_FILE_BYTES = 8 * 2**20
+_UNQUOTED_VARIABLE_IN_BRACKETS = re.compile(r"""[\[{,:]\s*[^"'\s]*\$\{""")
+_QUOTED_TEXT = re.compile(r""" ?['"].*['"]""")
+
+
+def parse_yaml(path: Path) -> yaml.Node | None:
+    try:
+        with path.open("rb") as file:
+            source = file.read(_MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise InputError(
+            f"{path}: cannot be read ({error.strerror}); check the path and its permissions"
+        ) from None
+    if len(source) > _MAX_FILE_BYTES:
+        raise InputError(f"{path}: is over {_MAX_FILE_BYTES >> 20} MB; check that it is the right file")
+    if path.suffix.lower() == ".json":
+        source = source.replace(b"\t", b" ")  # JSON may be indented with tabs, which YAML forbids
+    try:
+        root: yaml.Node | None = yaml.compose(source, yaml.SafeLoader)
+    except yaml.reader.ReaderError as error:
+        line = source.count(b"\n", 0, error.position) + 1
+        raise InputError(f"{path}:{line}: holds bytes that are not text; save the file as UTF-8") from None
+    except yaml.MarkedYAMLError as error:
+        raise InputError(f"{path}:{_describe_syntax_error(error)}") from None
+    except (RecursionError, ValueError, OverflowError):
+        raise InputError(f"{path}: is not valid YAML; look for deep nesting or a bad \\U escape") from None
+    return root
+
+
+def _describe_syntax_error(error: yaml.MarkedYAMLError) -> str:
+    """The line, cause and fix, without the excerpt and the names that PyYAML quotes."""
+    problem = error.problem or ""
+    # These are noticed only further on; the fault is where the construct began.
+    noticed_late = (
+        "could not find expected" in problem or "end of stream" in problem or "stream end" in problem
+    )
+    mark = (error.context_mark if noticed_late else None) or error.problem_mark
+    if mark is None:
+        return "1: is not valid YAML"
+    lines = (mark.buffer or "").splitlines()
+    text = lines[mark.line] if mark.line < len(lines) else ""
+    if "\t" in text:
+        cause = "YAML does not allow this tab; use spaces"
+    elif "\u00a0" in text:
+        cause = "the line holds a no-break space; use ordinary spaces"
+    elif "flow" in (error.context or "") and _UNQUOTED_VARIABLE_IN_BRACKETS.search(text):
+        cause = 'a variable inside [ ] or { } needs quotes, as in ["${NAME}"]'
+    elif "another document" in problem:
+        cause = "a second YAML document starts here; remove the `---`"
+    else:
+        cause = (
+            f"not valid YAML at column {mark.column + 1} ({_without_excerpts(problem)}); "
+            "check the indentation, put a space after each colon, and quote values that hold punctuation"
+        )
+    return f"{mark.line + 1}: {cause}"
+
+
+def _without_excerpts(problem: str) -> str:
+    """PyYAML quotes aliases, tags and characters from the file; the parser's own tokens are harmless."""
+    if problem.startswith(("expected <block end>", "expected ','", "could not find expected")):
+        return problem
+    return _QUOTED_TEXT.sub("", problem)

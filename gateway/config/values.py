@@ -1,0 +1,149 @@
+"""The kinds of value in a config file, each read from its source text.
+
+The file's reader hands every scalar over as text, so a price never passes through a float and a
+name such as `no` stays a name. Code may give numbers instead, in the field's own unit. A message
+here never quotes a value unless it looks like a number: a key may have been pasted in by mistake.
+"""
+
+import re
+import unicodedata
+from decimal import Decimal
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo
+
+from policies.money import nano_from_usd
+
+_NUMBER = r"[+-]?(?:[0-9]+(?:_[0-9]+)*\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]{1,3})?"
+_QUANTITY = re.compile(rf"({_NUMBER}) ?([A-Za-z]*)")
+_WITH_COMMA = re.compile(r"[0-9.]{1,12}(,[0-9.]{1,9}){1,3} ?[A-Za-z]{0,3}")
+_MAYBE_THOUSANDS = re.compile(r"[0-9]+\.000")
+_MAX_NUMBER_LENGTH = 64
+
+_SECONDS_IN: dict[str, Decimal | int] = {"ms": Decimal("0.001"), "s": 1, "m": 60, "h": 3600, "d": 86400}
+_BYTES_IN = {"": 1, "b": 1, "kb": 2**10, "mb": 2**20, "gb": 2**30, "kib": 2**10, "mib": 2**20, "gib": 2**30}
+
+# These keep every product that the ledger stores within 64 bits.
+MAX_PRICE_USD = Decimal(1_000_000)
+_MAX_BUDGET_USD = 1_000_000_000
+_MAX_COUNT = 10**12
+
+MAX_BACKEND_NAME_LENGTH = 64
+_MAX_TENANT_NAME_LENGTH = 128
+_MAX_MODEL_NAME_LENGTH = 512
+_JOINERS = "\u200c\u200d"  # invisible, but part of the spelling in several scripts
+
+
+def _quantity(value: object, expected: str) -> tuple[Decimal, str]:
+    """A number that is finite and not negative, and the unit after it."""
+    text = str(value).strip() if isinstance(value, str | int | float | Decimal) else ""
+    if _WITH_COMMA.fullmatch(text):
+        raise ValueError(f"{text} has a comma; write decimals with a point, and thousands with no separator")
+    match = _QUANTITY.fullmatch(text) if len(text) <= _MAX_NUMBER_LENGTH else None
+    if match is None:
+        raise ValueError(f"must be {expected}")
+    number = Decimal(match[1])
+    if number < 0:
+        raise ValueError(f"cannot be negative; it must be {expected}")
+    return number.copy_abs(), match[2]
+
+
+def _number(value: object, expected: str) -> Decimal:
+    number, unit = _quantity(value, expected)
+    if unit:
+        raise ValueError(f"must be {expected}")
+    return number
+
+
+def parse_usd(value: object) -> Decimal:
+    usd = _number(value, "a plain number of dollars, such as 7.98")
+    try:
+        nano_from_usd(usd)
+    except ValueError:
+        raise ValueError("has more than nine decimal places; round it") from None
+    return usd
+
+
+def _parse_count(value: object) -> int:
+    if isinstance(value, str) and _MAYBE_THOUSANDS.fullmatch(value):
+        raise ValueError(f"{value} could be read two ways; write it with no point or separator")
+    number = _number(value, "a whole number, such as 4")
+    if number != number.to_integral_value():
+        raise ValueError("must be a whole number, such as 4")
+    return int(number)
+
+
+def _parse_coefficient(value: object) -> float:
+    return float(_number(value, "a plain number of seconds, such as 5.15e-5"))
+
+
+def _parse_duration(value: object) -> object:
+    if isinstance(value, int | float):
+        return value
+    expected = "a number and a unit (ms, s, m, h or d), such as 500ms"
+    number, unit = _quantity(value, expected)
+    if unit not in _SECONDS_IN:
+        raise ValueError(f"must be {expected}")
+    return float(number * _SECONDS_IN[unit])
+
+
+def _parse_size(value: object) -> int:
+    expected = "a number and a unit (KB, MB or GB), such as 64MB"
+    number, unit = _quantity(value, expected)
+    if unit.lower() not in _BYTES_IN:
+        raise ValueError(f"must be {expected}")
+    return int(number * _BYTES_IN[unit.lower()])
+
+
+def resolve_path(written: object, base_dir: Path) -> Path:
+    """Absolute, but with its symbolic links kept: a mounted config changes by swapping one."""
+    if not isinstance(written, str | Path) or not str(written).strip() or "\0" in str(written):
+        raise ValueError("must be a path")
+    try:
+        return (base_dir / Path(written).expanduser()).absolute()
+    except RuntimeError:
+        raise ValueError("starts with a home directory that does not exist; write the path out") from None
+
+
+def base_dir_of(info: ValidationInfo) -> Path:
+    """The folder of the file being read, which the reader passes as the validation context."""
+    return info.context if isinstance(info.context, Path) else Path()
+
+
+def _parse_path(value: object, info: ValidationInfo) -> Path:
+    return resolve_path(value, base_dir_of(info))
+
+
+def _check_backend_name(name: str) -> str:
+    _check_text(name, MAX_BACKEND_NAME_LENGTH)
+    if not name.isascii():
+        raise ValueError("must be plain ASCII, such as tpu-a, because it is sent in a header")
+    return name
+
+
+def _check_text(name: str, max_length: int) -> str:
+    if not 0 < len(name) <= max_length:
+        raise ValueError(f"must be 1 to {max_length} characters long")
+    if name != name.strip():
+        raise ValueError("starts or ends with a space or a line break; remove it")
+    for character in name:
+        if unicodedata.category(character) in ("Cc", "Cf", "Cs", "Zl", "Zp") and character not in _JOINERS:
+            raise ValueError(f"holds the control character U+{ord(character):04X}; remove it")
+    return name
+
+
+_MAX_DURATION_S = 366 * 86400
+
+Price = Annotated[Decimal, Field(le=MAX_PRICE_USD), BeforeValidator(parse_usd)]
+BudgetUsd = Annotated[Decimal, Field(le=_MAX_BUDGET_USD), BeforeValidator(parse_usd)]
+Count = Annotated[int, Field(gt=0, le=_MAX_COUNT), BeforeValidator(_parse_count)]
+Chips = Annotated[int, Field(gt=0, le=100_000), BeforeValidator(_parse_count)]
+Coefficient = Annotated[float, Field(le=60), BeforeValidator(_parse_coefficient)]
+Seconds = Annotated[float, Field(gt=0, le=_MAX_DURATION_S), BeforeValidator(_parse_duration)]
+SecondsOrZero = Annotated[float, Field(ge=0, le=_MAX_DURATION_S), BeforeValidator(_parse_duration)]
+Bytes = Annotated[int, Field(gt=0, le=2**40), BeforeValidator(_parse_size)]
+LocalPath = Annotated[Path, BeforeValidator(_parse_path)]
+BackendName = Annotated[str, AfterValidator(_check_backend_name)]
+TenantName = Annotated[str, AfterValidator(lambda name: _check_text(name, _MAX_TENANT_NAME_LENGTH))]
+ModelName = Annotated[str, AfterValidator(lambda name: _check_text(name, _MAX_MODEL_NAME_LENGTH))]
