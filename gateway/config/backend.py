@@ -73,6 +73,10 @@ class BackendConfig(Section):
         return self.usd_per_million_tokens is not None
 
     @property
+    def uses_httpx(self) -> bool:
+        return self.billed_per_token if self.transport is None else self.transport == "httpx"
+
+    @property
     def rent_nano_per_hour(self) -> int:
         """For the whole replica. Zero for a backend billed per token."""
         if self.usd_per_chip_hour is not None and self.chips is not None:

@@ -50,8 +50,8 @@ def _describe_syntax_error(error: yaml.MarkedYAMLError) -> str:
     text = lines[mark.line] if mark.line < len(lines) else ""
     if "\t" in text:
         cause = "YAML does not allow this tab; use spaces"
-    elif "\u00a0" in text:
-        cause = "the line holds a no-break space; use ordinary spaces"
+    elif "\u00a0" in "".join(lines[max(0, mark.line - 1) : mark.line + 1]):
+        cause = "this line or the one above holds a no-break space; use ordinary spaces"
     elif "flow" in (error.context or "") and _UNQUOTED_VARIABLE_IN_BRACKETS.search(text):
         cause = 'a variable inside [ ] or { } needs quotes, as in ["${NAME}"]'
     elif "another document" in problem:

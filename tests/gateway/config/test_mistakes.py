@@ -80,6 +80,7 @@ K_DIGEST = hashlib.sha256(b"k").hexdigest()
         (ONE + "shadow: []", 5, "not supported by this release"),
         (ONE + "    expires_at: 2027-01-04T14:00:00Z", 5, "not supported by this release"),
         (ONE + "\tchips: 1", 5, "use spaces"),
+        ("listen:\u00a080\n" + ONE, 2, "no-break space"),
         (ONE + "---\na: b", 5, "second YAML document"),
         (ONE + "aliases: &a {b: *a}", 5, "includes itself"),
         (ONE.encode() + b"# caf\xe9\n", 5, "UTF-8"),

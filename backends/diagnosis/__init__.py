@@ -1,0 +1,1 @@
+"""Examining a backend for `farebox check --live`."""

@@ -1,0 +1,134 @@
+"""A full examination of one backend: what works, what is missing, and how to fix it."""
+
+from collections.abc import Callable
+from contextlib import AsyncExitStack
+
+import msgspec
+
+from backends.diagnosis.finding import Finding, failure
+from backends.diagnosis.generation import check_generation, try_model
+from backends.metrics import Scrape
+from backends.probe import ProbeError, Prober, ServedModel
+from backends.probe_errors import CHECK_URL, SEE_LOG
+
+_QUESTION_TIMEOUT_S = 5.0
+_GENERATION_TIMEOUT_S = 60.0  # it may wait in a busy server's queue
+_MAX_MODELS_TRIED = 4
+_MAX_NAMES_SHOWN = 5
+
+
+class Expectations(msgspec.Struct, frozen=True):
+    """What the config says of the backend."""
+
+    models: tuple[str, ...] | None = None
+    context_tokens: int | None = None
+    billed_per_token: bool = False
+
+
+class Diagnosis(msgspec.Struct, frozen=True):
+    findings: tuple[Finding, ...]
+    models: tuple[str, ...]  # those that the gateway would send to it
+
+    @property
+    def can_serve(self) -> bool:
+        return all(finding.verdict != "failed" for finding in self.findings)
+
+
+async def diagnose(make_prober: Callable[[float], Prober], expected: Expectations) -> Diagnosis:
+    """`make_prober` takes a timeout in seconds. A backend billed per token is never asked to generate."""
+    async with AsyncExitStack() as stack:
+        quick, patient = make_prober(_QUESTION_TIMEOUT_S), make_prober(_GENERATION_TIMEOUT_S)
+        stack.push_async_callback(quick.close)
+        stack.push_async_callback(patient.close)
+        try:
+            listed = await quick.models()
+        except ProbeError as error:
+            check = "key" if error.status in (401, 403) else "models" if error.status else "connection"
+            return Diagnosis((failure(check, error),), expected.models or ())
+        listed = listed or {}
+        models = expected.models or tuple(listed)
+        findings = [Finding("connection", "ok", "answers"), _models_finding(listed, expected)]
+        if not models:
+            return Diagnosis(tuple(findings), models)
+        scrape, metrics_finding = await _check_metrics(quick, expected)
+        contexts = {name: _context_tokens(listed.get(name), expected) for name in models}
+        findings += [_context_finding(contexts, listed), await _check_health(quick), metrics_finding]
+        if expected.billed_per_token:
+            findings.append(Finding("generation", "skipped", "it is billed per token"))
+        else:
+            # One model shows that the engine works; a model that it does not list must prove itself.
+            first, *others = models
+            findings += await check_generation(patient, first, scrape, contexts[first])
+            for name in [name for name in others if name not in listed][: _MAX_MODELS_TRIED - 1]:
+                findings.append((await try_model(patient, name))[0])
+        return Diagnosis(tuple(findings), models)
+
+
+def _some(names: list[str]) -> str:
+    more = len(names) - _MAX_NAMES_SHOWN
+    return ", ".join(names[:_MAX_NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")
+
+
+def _models_finding(listed: dict[str, ServedModel], expected: Expectations) -> Finding:
+    if not listed and expected.models is None:
+        return Finding("models", "failed", "it lists no models", f"{CHECK_URL}, or name them in `models`")
+    if not listed:
+        return Finding("models", "skipped", "it lists no models, so those in the config are used")
+    if unlisted := [name for name in expected.models or () if name not in listed]:
+        detail = f"it does not list {_some(unlisted)}"
+        return Finding("models", "warning", detail, f"check `models`; it lists {_some(list(listed))}")
+    return Finding("models", "ok", _some(list(expected.models or listed)))
+
+
+def _context_tokens(model: ServedModel | None, expected: Expectations) -> int | None:
+    return expected.context_tokens or (model.context_tokens if model else None)
+
+
+def _context_finding(contexts: dict[str, int | None], listed: dict[str, ServedModel]) -> Finding:
+    if unknown := [name for name, tokens in contexts.items() if tokens is None]:
+        detail = f"no limit is known for {_some(unknown)}, so over-long prompts may be sent to it"
+        return Finding("context", "warning", detail, "set `context_tokens`")
+    for name, tokens in contexts.items():
+        stated = listed[name].context_tokens if name in listed else None
+        if tokens and stated and tokens > stated:
+            detail = f"`context_tokens` is {tokens:,}, but the server's limit for {name} is {stated:,}"
+            return Finding("context", "warning", detail, "lower `context_tokens`, or remove it")
+    sizes = sorted({tokens for tokens in contexts.values() if tokens})
+    return Finding("context", "ok", _some([f"{tokens:,}" for tokens in sizes]) + " tokens")
+
+
+async def _check_health(prober: Prober) -> Finding:
+    try:
+        healthy = await prober.healthy()
+    except ProbeError as error:
+        return failure("health", error)
+    if healthy is None:
+        return Finding("health", "skipped", "it has no /health")
+    if not healthy:
+        return Finding("health", "failed", "/health reports a failure", SEE_LOG)
+    return Finding("health", "ok", "/health answers")
+
+
+async def _check_metrics(prober: Prober, expected: Expectations) -> tuple[Scrape, Finding]:
+    if expected.billed_per_token:
+        return Scrape(), Finding("metrics", "skipped", "it is billed per token")
+    try:
+        scrape = await prober.scrape() or Scrape()
+    except ProbeError as error:
+        return Scrape(), failure("metrics", error, "warning")
+    wanted = {
+        "running requests": scrape.running,
+        "waiting requests": scrape.waiting,
+        "KV usage": scrape.kv_usage,
+        "KV capacity": scrape.kv_tokens,
+        "prompt tokens": scrape.prompt_tokens_total,
+        "output tokens": scrape.generation_tokens_total,
+    }
+    fix = "if it is vLLM, start it without --disable-log-stats and let /metrics through any proxy"
+    if not scrape.has_vllm_metrics:
+        detail = "no vLLM metrics, so the gateway will see only the load that it sends itself"
+        return scrape, Finding("metrics", "warning", detail, fix)
+    if missing := [name for name, value in wanted.items() if value is None]:
+        return scrape, Finding("metrics", "warning", f"no figure for {', '.join(missing)}", fix)
+    detail = f"{scrape.running} running, {scrape.waiting} waiting, room for {scrape.kv_tokens:,} KV tokens"
+    return scrape, Finding("metrics", "ok", detail)

@@ -1,0 +1,78 @@
+"""`farebox check`: validate the config, and optionally probe its backends."""
+
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from farebox import output
+from farebox.options import ConfigOption, Format, FormatOption
+from policies.errors import FareboxError
+
+if TYPE_CHECKING:
+    from gateway.config.checkup import Checkup
+
+LiveOption = Annotated[
+    bool,
+    typer.Option("--live", help="Also probe each backend. Rented ones are asked to generate a few tokens."),
+]
+
+_CSV_COLUMNS = ("backend", "check", "verdict", "detail", "fix")
+
+
+def check(
+    config: ConfigOption = None, live: LiveOption = False, output_format: FormatOption = Format.table
+) -> None:
+    """Validate the config; with --live, say what works on each backend and how to fix the rest."""
+    import msgspec
+
+    from gateway.config.checkup import check_config
+    from gateway.config.loader import config_path, load_config
+
+    loaded = load_config(config)
+    if live:
+        typer.echo("Probing the backends...", err=True)
+    checkup = check_config(loaded, live=live)
+    if output_format is Format.json:
+        output.print_json(msgspec.to_builtins(checkup))
+    elif output_format is Format.csv:
+        _print_csv(checkup)
+    else:
+        output.print_text(f"{config_path(config)} is valid.")
+        _print_tables(checkup)
+    if checkup.failed_backends:
+        raise FareboxError(f"cannot serve: {', '.join(checkup.failed_backends)}")
+
+
+def _print_tables(checkup: "Checkup") -> None:
+    tenants = len(checkup.tenants) or "none, so every caller is the tenant `default`"
+    output.print_fields([("listen", checkup.listen), ("data", checkup.data_dir), ("tenants", tenants)])
+    output.print_text()
+    output.print_table(
+        ("backend", "url", "price", "starting profile"),
+        [(each.name, each.url, each.price, each.profile_source) for each in checkup.backends],
+    )
+    for backend in checkup.backends:
+        if backend.findings:
+            output.print_text()
+            output.print_text(f"{backend.name} {'can' if backend.can_serve else 'cannot'} serve:")
+            fields = []
+            for finding in backend.findings:
+                fields.append((f"{finding.verdict:<8} {finding.check}", finding.detail))
+                if finding.fix:
+                    fields.append(("", f"fix: {finding.fix}"))
+            output.print_fields(fields)
+    if checkup.warnings:
+        output.print_text()
+    for warning in checkup.warnings:
+        output.print_text(f"warning: {warning}")
+
+
+def _print_csv(checkup: "Checkup") -> None:
+    rows: list[tuple[str, ...]] = []
+    for backend in checkup.backends:
+        rows.append((backend.name, "url", "ok", backend.url, ""))
+        rows.append((backend.name, "price", "ok", backend.price, ""))
+        rows.append((backend.name, "profile", "ok", backend.profile_source, ""))
+        rows += [(backend.name, each.check, each.verdict, each.detail, each.fix) for each in backend.findings]
+    rows += [("", "config", "warning", warning, "") for warning in checkup.warnings]
+    output.print_csv(_CSV_COLUMNS, (dict(zip(_CSV_COLUMNS, row, strict=True)) for row in rows))

@@ -1,0 +1,119 @@
+"""What `farebox check` reports: a summary of the config, and what its backends answer."""
+
+import asyncio
+
+from msgspec import Struct
+
+from backends.catalog.names import did_you_mean
+from backends.diagnosis.examination import Diagnosis, Expectations, diagnose
+from backends.diagnosis.finding import Finding
+from backends.probe import Prober
+from gateway.config.cautions import config_warnings
+from gateway.config.schema import BackendConfig, Config
+from policies.money import format_usd
+
+_MAX_BACKENDS_AT_ONCE = 32
+
+
+class BackendSummary(Struct, frozen=True):
+    name: str
+    url: str
+    hardware: str | None
+    usd_per_hour: str | None  # for the whole replica
+    usd_per_million_tokens: dict[str, str] | None
+    profile_source: str
+    can_serve: bool | None  # None unless it was probed
+    findings: tuple[Finding, ...]
+
+    @property
+    def price(self) -> str:
+        if self.usd_per_million_tokens is None:
+            return f"{_short_usd(self.usd_per_hour or '')} an hour"
+        parts = (
+            f"{_short_usd(usd)} {kind.replace('_', ' ')}" for kind, usd in self.usd_per_million_tokens.items()
+        )
+        return f"{', '.join(parts)} per million"
+
+
+class Checkup(Struct, frozen=True):
+    listen: str
+    data_dir: str
+    tenants: tuple[str, ...]
+    backends: tuple[BackendSummary, ...]
+    warnings: tuple[str, ...]
+
+    @property
+    def failed_backends(self) -> list[str]:
+        return [backend.name for backend in self.backends if backend.can_serve is False]
+
+
+def check_config(config: Config, *, live: bool) -> Checkup:
+    """Touches the network only if `live`."""
+    diagnoses = asyncio.run(_diagnose_all(config.backends)) if live else {}
+    return Checkup(
+        listen=str(config.listen),
+        data_dir=str(config.data_dir),
+        tenants=tuple(tenant.name for tenant in config.tenants),
+        backends=tuple(_summary(backend, diagnoses.get(backend.name)) for backend in config.backends),
+        warnings=(*config_warnings(config), *_model_warnings(config, diagnoses)),
+    )
+
+
+async def _diagnose_all(backends: tuple[BackendConfig, ...]) -> dict[str, Diagnosis]:
+    places = asyncio.Semaphore(_MAX_BACKENDS_AT_ONCE)
+
+    async def diagnose_one(backend: BackendConfig) -> tuple[str, Diagnosis]:
+        key = backend.api_key.get_secret_value() if backend.api_key else None
+
+        def make_prober(timeout_s: float) -> Prober:
+            # By the way that requests will take: only the httpx transport honours proxy variables.
+            return Prober(backend.address, key, backend.ca_file, timeout_s, trust_env=backend.uses_httpx)
+
+        expected = Expectations(backend.models, backend.context_tokens, backend.billed_per_token)
+        async with places:
+            return backend.name, await diagnose(make_prober, expected)
+
+    return dict(await asyncio.gather(*map(diagnose_one, backends)))
+
+
+def _summary(backend: BackendConfig, diagnosis: Diagnosis | None) -> BackendSummary:
+    per_million = None
+    if backend.usd_per_million_tokens is not None:
+        prices = backend.usd_per_million_tokens.in_nano()
+        per_million = {
+            "input": format_usd(prices.input_nano),
+            "cached_input": format_usd(prices.cached_input_nano),
+            "output": format_usd(prices.output_nano),
+        }
+    return BackendSummary(
+        name=backend.name,
+        url=backend.address.api_url,
+        hardware=backend.hardware,
+        usd_per_hour=None if per_million else format_usd(backend.rent_nano_per_hour),
+        usd_per_million_tokens=per_million,
+        profile_source=backend.profile_source,
+        can_serve=diagnosis.can_serve if diagnosis else None,
+        findings=diagnosis.findings if diagnosis else (),
+    )
+
+
+def _model_warnings(config: Config, diagnoses: dict[str, Diagnosis]) -> list[str]:
+    """Names in the config that match no served model, once every backend's models are known."""
+    lists = [diagnoses[each.name].models if diagnoses else each.models or () for each in config.backends]
+    if not all(lists):
+        return []
+    served = sorted({model for models in lists for model in models})
+    uses = [(f"alias {alias}", model) for alias, model in config.aliases.items()]
+    uses += [("tokenizers", model) for model in config.tokenizers]
+    warnings = [
+        f"{user}: no backend serves {model}; {did_you_mean(model, served) or 'name a served model'}"
+        for user, model in uses
+        if model not in served
+    ]
+    hidden = [alias for alias in config.aliases if alias in served]
+    return warnings + [f"alias {alias}: hides the served model of that name" for alias in hidden]
+
+
+def _short_usd(usd: str) -> str:
+    dollars, _, fraction = usd.partition(".")
+    return f"${dollars}.{fraction.rstrip('0'):0<2}"

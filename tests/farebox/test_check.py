@@ -1,0 +1,72 @@
+import csv
+import json
+import sys
+
+import pytest
+
+from farebox.cli import main
+from tests.backends.scripted_server import refusing_url, scripted_server
+
+PER_TOKEN = "usd_per_million_tokens: {input: 0.14, output: 0.2}"
+
+
+@pytest.fixture
+def check(tmp_path, monkeypatch, capsys):
+    def check(text, *flags):
+        (tmp_path / "farebox.yaml").write_text(text)
+        monkeypatch.chdir(tmp_path)
+        monkeypatch.setenv("no_proxy", "*")
+        monkeypatch.delenv("FAREBOX_CONFIG", raising=False)
+        monkeypatch.setattr(sys, "argv", ["farebox", "check", *flags])
+        with pytest.raises(SystemExit) as exited:
+            main()
+        return exited.value.code, *capsys.readouterr()
+
+    return check
+
+
+@pytest.fixture
+def server():
+    with scripted_server({"/v1/models": (200, {"data": [{"id": "qwen", "max_model_len": 9}]})}) as server:
+        yield server
+
+
+def test_offline_summarises_without_touching_a_backend(check, server):
+    text = (
+        f"backends: [{{name: a, url: '{server.url}', hardware: tpu-v6e, chips: 4, usd_per_chip_hour: 1.35}}]"
+    )
+    code, out, _ = check(text)
+    assert code == 0
+    assert "$5.40 an hour" in out
+    assert "prior for 4 x tpu-v6e (fitted)" in out
+    assert json.loads(check(text, "--format", "json")[1])["backends"][0]["usd_per_hour"] == "5.400000000"
+    rows = csv.DictReader(check(text, "--format", "csv")[1].splitlines())
+    assert [row["check"] for row in rows] == ["url", "price", "profile"]
+    assert server.requests == []
+
+
+def test_a_bad_config_exits_2(check):
+    code, out, err = check("backends: [{name: a, url: 'http://a.example'}]")
+    assert (code, out) == (2, "")
+    assert "farebox.yaml:1: backends[0]: has no price" in err
+
+
+def test_live_names_an_alias_that_nothing_serves(check, server):
+    text = (
+        f"aliases: {{gpt: qwenn}}\nbackends: [{{name: a, url: '{server.url}', api_key: MARKER, {PER_TOKEN}}}]"
+    )
+    code, out, _ = check(text, "--live")
+    assert code == 0
+    assert "a can serve" in out
+    assert "alias gpt: no backend serves qwenn; did you mean `qwen`?" in out
+    assert "MARKER" not in out
+
+
+def test_live_exits_1_if_any_backend_cannot_serve(check, server):
+    with refusing_url() as url:
+        text = f"backends:\n- {{name: a, url: '{server.url}', {PER_TOKEN}}}\n"
+        text += f"- {{name: b, url: '{url}', usd_per_hour: 1}}"
+        code, out, err = check(text, "--live", "--format", "json")
+    assert code == 1
+    assert [backend["can_serve"] for backend in json.loads(out)["backends"]] == [True, False]
+    assert "cannot serve: b" in err
