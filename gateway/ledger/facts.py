@@ -9,10 +9,10 @@ from typing import Literal
 
 from msgspec import Struct
 
+from policies.classify import RequestClass
 from policies.tariff import Tariff
 
 Outcome = Literal["ok", "cancelled", "error", "rejected", "interrupted"]
-RequestClass = Literal["prefill-heavy", "decode-heavy"]
 
 
 def request_id(boot_id: str, sequence: int) -> str:

@@ -1,0 +1,91 @@
+"""Predicting a request's tokens before it runs, from what earlier ones turned out to be."""
+
+from policies.recent import RecentMap
+
+DEFAULT_BYTES_PER_TOKEN = 4.0
+# Vision models spend a few hundred to a few thousand tokens on an image, whatever its size in bytes.
+TOKENS_PER_IMAGE = 1024
+DEFAULT_OUTPUT_TOKENS = 256
+# Agents send limits of 32,000 and more that they almost never reach.
+LONGEST_GUESS_TOKENS = 2048
+
+_MEMORY_SAMPLES = 32
+_OPENING_TRUSTED_AFTER_SAMPLES = 3
+_MAX_ENTRIES = 8192
+
+# Tenant, model, and the orders of magnitude of the prompt and of the output limit.
+OutputKind = tuple[str, str, int, int]
+
+
+class _RunningMean:
+    """The plain mean of the first samples, then an exponential one."""
+
+    __slots__ = ("samples", "value")
+
+    def __init__(self) -> None:
+        self.samples = 0
+        self.value = 0.0
+
+    def add(self, sample: float) -> None:
+        if self.samples < _MEMORY_SAMPLES:
+            self.samples += 1
+        self.value += (sample - self.value) / self.samples
+
+
+class PromptEstimator:
+    """Prompt tokens from bytes.
+
+    The ratio is learned per model and order of size, because a short prompt is mostly chat template.
+    """
+
+    def __init__(self) -> None:
+        self._tokens_per_byte: RecentMap[tuple[str, int], _RunningMean] = RecentMap(_MAX_ENTRIES)
+
+    def estimate(self, model: str, text_bytes: int, images: int) -> int:
+        mean = self._tokens_per_byte.get((model, text_bytes.bit_length()))
+        text_tokens = text_bytes / DEFAULT_BYTES_PER_TOKEN if mean is None else text_bytes * mean.value
+        return round(text_tokens) + images * TOKENS_PER_IMAGE or 1
+
+    def observe(self, model: str, text_bytes: int, reported_tokens: int) -> None:
+        """Learn from a prompt that held only text."""
+        key = (model, text_bytes.bit_length())
+        mean = self._tokens_per_byte.get(key)
+        if mean is None:
+            self._tokens_per_byte.put(key, mean := _RunningMean())
+        mean.add(reported_tokens / text_bytes)
+
+
+def output_kind(tenant: str, model: str, input_tokens: int, limit_tokens: int | None) -> OutputKind:
+    # The limit is part of the kind, so that answers cut at 16 tokens say nothing of those allowed 4,000.
+    return tenant, model, input_tokens.bit_length(), (limit_tokens or 0).bit_length()
+
+
+class OutputPredictor:
+    """Output tokens of one sequence: the mean of like requests with the same opening, else of all like."""
+
+    def __init__(self) -> None:
+        self._by_kind: RecentMap[OutputKind, _RunningMean] = RecentMap(_MAX_ENTRIES)
+        self._by_opening: RecentMap[tuple[OutputKind, int], _RunningMean] = RecentMap(_MAX_ENTRIES)
+
+    def predict(self, kind: OutputKind, opening: int, least_tokens: int, limit_tokens: int | None) -> int:
+        mean = self._by_opening.get((kind, opening))
+        if mean is None or mean.samples < _OPENING_TRUSTED_AFTER_SAMPLES:
+            mean = self._by_kind.get(kind)
+        if mean is not None:
+            tokens = round(mean.value)
+        elif limit_tokens is None:
+            tokens = DEFAULT_OUTPUT_TOKENS
+        else:
+            tokens = LONGEST_GUESS_TOKENS
+        if tokens < least_tokens:
+            tokens = least_tokens
+        return limit_tokens if limit_tokens is not None and tokens > limit_tokens else tokens
+
+    def observe(self, kind: OutputKind, opening: int, output_tokens: float) -> None:
+        by_kind = self._by_kind.get(kind) or _RunningMean()
+        by_kind.add(output_tokens)
+        self._by_kind.put(kind, by_kind)
+        key = (kind, opening)
+        by_opening = self._by_opening.get(key) or _RunningMean()
+        by_opening.add(output_tokens)
+        self._by_opening.put(key, by_opening)
