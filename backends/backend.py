@@ -1,0 +1,203 @@
+"""One model server: the way to reach it, and the watch kept on its health, models and load."""
+
+import asyncio
+from contextlib import suppress
+from pathlib import Path
+from time import monotonic
+from typing import Literal, Protocol
+
+from msgspec import Struct
+
+from backends.address import Address
+from backends.health import Health
+from backends.httpx_transport import HttpxTransport
+from backends.metrics import Scrape
+from backends.pool import PoolTransport
+from backends.probe import ProbeError, Prober, ServedModel
+from backends.transport import Headers, Transport
+from policies.replica import State
+
+_PROBE_TIMEOUT_S = 5.0
+_QUICK_PROBE_INTERVAL_S = 0.5
+_HOSTED_PROBE_INTERVAL_S = 30.0
+_ABSENT_METRICS_INTERVAL_S = 10.0
+_FIRST_RECOVERY_WAIT_S = 1.0
+_LONGEST_RECOVERY_WAIT_S = 30.0
+_CANARY_ROUTES = ("chat", "completions", "embeddings")
+
+
+class BackendSpec(Struct, frozen=True):
+    name: str
+    address: Address
+    api_key: str | None
+    ca_file: Path | None
+    transport: Literal["pool", "httpx"]
+    billed_per_token: bool
+    models: tuple[str, ...] | None
+    context_tokens: int | None
+    connect_timeout_s: float
+    stall_timeout_s: float
+    probe_interval_s: float
+    scrape_interval_s: float
+
+    def __repr__(self) -> str:
+        return f"BackendSpec({self.name})"  # never the key
+
+
+class Watcher(Protocol):
+    def health_changed(self, backend: "Backend") -> None: ...
+
+    def models_changed(self, backend: "Backend") -> None: ...
+
+    def scraped(self, backend: "Backend", scrape: Scrape) -> None: ...
+
+
+class Backend:
+    def __init__(self, spec: BackendSpec, watcher: Watcher) -> None:
+        self.spec = spec
+        self.health = Health()
+        self.models: dict[str, ServedModel] = {}
+        self.scrape: Scrape | None = None  # the latest, or None while there are no metrics
+        self.is_vllm = False
+        self.calls = 0  # in flight
+        self.probed = asyncio.Event()  # set after the first look, whatever it found
+        key_headers: Headers = (
+            [(b"authorization", b"Bearer " + spec.api_key.encode())] if spec.api_key else []
+        )
+        transport_type = PoolTransport if spec.transport == "pool" else HttpxTransport
+        self.transport: Transport = transport_type(
+            spec.address, key_headers, spec.connect_timeout_s, spec.ca_file
+        )
+        self._prober = Prober(
+            spec.address, spec.api_key, spec.ca_file, _PROBE_TIMEOUT_S, trust_env=spec.transport == "httpx"
+        )
+        self._watcher = watcher
+        self._failing = asyncio.Event()
+        self._progress: object = None
+        self._progress_s = monotonic()
+        self._take_models({})
+
+    async def watch(self) -> None:
+        """Runs until cancelled."""
+        try:
+            await self._probe()
+            await self._scrape()
+            self.probed.set()
+            async with asyncio.TaskGroup() as loops:
+                loops.create_task(self._keep_probing())
+                loops.create_task(self._keep_scraping())
+                loops.create_task(self._keep_recovering())
+        finally:
+            await self.transport.close()
+            await self._prober.close()
+
+    def request_succeeded(self) -> None:
+        if self.health.generated():
+            self._health_changed()
+
+    def request_failed(self, reason: str, conclusive: bool) -> None:
+        if self.health.request_failed(reason, conclusive):
+            self._health_changed()
+
+    def _health_changed(self) -> None:
+        if self.health.state is State.FAILING:
+            self._failing.set()
+        else:
+            self._failing.clear()
+        self._watcher.health_changed(self)
+
+    async def _keep_probing(self) -> None:
+        while True:
+            interval_s = self.spec.probe_interval_s
+            if self.spec.billed_per_token:
+                interval_s = interval_s if self.health.probe_failures else _HOSTED_PROBE_INTERVAL_S
+            elif self.health.probe_failures:
+                interval_s = min(interval_s, _QUICK_PROBE_INTERVAL_S)
+            await asyncio.sleep(interval_s)
+            self.transport.retire_idle()
+            await self._probe()
+
+    async def _probe(self) -> None:
+        successes = self.health.successes
+        try:
+            problem = await self._look()
+        except ProbeError as error:
+            if self.health.successes > successes:
+                return  # too busy to answer a probe, but serving
+            problem = str(error)
+        changed = self.health.probe_failed(problem) if problem else self.health.probe_passed()
+        if changed:
+            self._health_changed()
+
+    async def _look(self) -> str | None:
+        listed = await self._prober.models()
+        if listed is None and self.spec.models is None:
+            return "it does not list its models; check the URL, or set `models`"
+        self._take_models(listed or {})
+        if not self.spec.billed_per_token and await self._prober.healthy() is False:
+            return "its /health reports a failure"
+        return None if self.models else "it lists no models"
+
+    def _take_models(self, listed: dict[str, ServedModel]) -> None:
+        self.is_vllm = self.is_vllm or any(model.owned_by == "vllm" for model in listed.values())
+        if self.spec.models is not None:
+            listed = {name: listed.get(name) or ServedModel(name) for name in self.spec.models}
+        before = self.context_by_model()
+        self.models = listed
+        if self.context_by_model() != before:
+            self._watcher.models_changed(self)
+
+    def context_by_model(self) -> dict[str, int | None]:
+        return {name: self.spec.context_tokens or model.context_tokens for name, model in self.models.items()}
+
+    async def _keep_scraping(self) -> None:
+        while not self.spec.billed_per_token:
+            expected = self.is_vllm or self.scrape is not None or self.health.state is not State.READY
+            await asyncio.sleep(self.spec.scrape_interval_s if expected else _ABSENT_METRICS_INTERVAL_S)
+            await self._scrape()
+
+    async def _scrape(self) -> None:
+        self.scrape = await self._read_metrics()
+        if self.scrape is not None:
+            self.is_vllm = True
+            self._watcher.scraped(self, self.scrape)
+            self._notice_stall(self.scrape)
+
+    async def _read_metrics(self) -> Scrape | None:
+        if self.spec.billed_per_token or self.health.state in (State.STARTING, State.UNHEALTHY):
+            return None
+        with suppress(ProbeError):  # health is the probes' business; the figures are just unknown
+            return await self._prober.scrape()
+        return None
+
+    def _notice_stall(self, scrape: Scrape) -> None:
+        """An unstreamed request shows no progress of its own, but the backend's counters do."""
+        progress = (scrape.prompt_tokens_total, scrape.generation_tokens_total, self.health.successes)
+        now_s = monotonic()
+        if progress != self._progress or not self.calls or scrape.generation_tokens_total is None:
+            self._progress, self._progress_s = progress, now_s
+        elif now_s - self._progress_s > self.spec.stall_timeout_s:
+            self._progress_s = now_s
+            self.request_failed("work in flight makes no progress", conclusive=True)
+
+    async def _keep_recovering(self) -> None:
+        wait_s = _FIRST_RECOVERY_WAIT_S
+        recovered_s = 0.0
+        while True:
+            await self._failing.wait()
+            if recovered_s and monotonic() - recovered_s > _LONGEST_RECOVERY_WAIT_S:
+                wait_s = _FIRST_RECOVERY_WAIT_S
+            await asyncio.sleep(wait_s)
+            wait_s = min(2 * wait_s, _LONGEST_RECOVERY_WAIT_S)
+            recovered_s = 0.0
+            # A canary on a backend billed per token would be a charge with no ledger row.
+            if not self._failing.is_set() or self.spec.billed_per_token or await self._generates():
+                recovered_s = monotonic()
+                self.request_succeeded()
+
+    async def _generates(self) -> bool:
+        for route in _CANARY_ROUTES:
+            with suppress(ProbeError):
+                await self._prober.generate(route, next(iter(self.models), ""))
+                return True
+        return False

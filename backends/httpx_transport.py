@@ -1,0 +1,155 @@
+"""The transport for hosted APIs, where proxies and content encodings matter."""
+
+import asyncio
+import ssl
+from pathlib import Path
+from time import monotonic
+from typing import Any
+
+import httpx
+
+from backends.address import Address
+from backends.transport import (
+    IDLE_CONNECTION_LIFETIME_S,
+    MAX_IDLE_CONNECTIONS,
+    STALE_CONNECTION_WINDOW_S,
+    Failure,
+    Headers,
+    Receiver,
+    tls_context,
+)
+
+
+class HttpxTransport:
+    def __init__(
+        self, address: Address, fixed_headers: Headers, connect_timeout_s: float, ca_file: Path | None = None
+    ) -> None:
+        self._api_url = address.api_url
+        self._fixed_headers = [(b"content-type", b"application/json"), *fixed_headers]
+        self._client = httpx.AsyncClient(
+            verify=tls_context(ca_file),
+            # The request path keeps the other time limits, the same for both transports.
+            timeout=httpx.Timeout(None, connect=connect_timeout_s),
+            limits=httpx.Limits(
+                max_connections=None,
+                max_keepalive_connections=MAX_IDLE_CONNECTIONS,
+                keepalive_expiry=IDLE_CONNECTION_LIFETIME_S,
+            ),
+        )
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def post(self, route_path: bytes, headers: Headers, body: bytes, receiver: Receiver) -> "_HttpxCall":
+        # Built apart from the client, so that no cookie set for one tenant is sent for another.
+        request = httpx.Request(
+            "POST",
+            self._api_url + route_path.decode(),
+            headers=[*self._fixed_headers, (b"accept-encoding", b"gzip"), *headers],
+            content=body,
+            extensions={"timeout": self._client.timeout.as_dict()},
+        )
+        call = _HttpxCall(self._client, request, receiver)
+        self._tasks.add(call.task)
+        call.task.add_done_callback(self._tasks.discard)
+        return call
+
+    def retire_idle(self) -> None:
+        """httpx retires them itself, when it next looks for a connection."""
+
+    async def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await self._client.aclose()
+
+
+class _HttpxCall:
+    def __init__(self, client: httpx.AsyncClient, request: httpx.Request, receiver: Receiver) -> None:
+        self._client = client
+        self._request = request
+        self._receiver = receiver
+        self._may_read = asyncio.Event()
+        self._may_read.set()
+        self._aborted = False
+        self._connected_afresh = False
+        request.extensions["trace"] = self._trace
+        self.task = asyncio.get_running_loop().create_task(self._run())
+
+    def pause(self) -> None:
+        self._may_read.clear()
+
+    def resume(self) -> None:
+        self._may_read.set()
+
+    def abort(self) -> None:
+        if not self._aborted:
+            self._aborted = True
+            # From inside a callback the task ends by itself; cancelling it would interrupt its clean-up.
+            if asyncio.current_task() is not self.task:
+                self._cancel_until_done()
+
+    def _cancel_until_done(self) -> None:
+        # A cancellation that lands as anyio finishes connecting is swallowed there.
+        if self.task.cancel():
+            self.task.get_loop().call_later(0.25, self._cancel_until_done)
+
+    async def _trace(self, event: str, _: dict[str, Any]) -> None:
+        if event == "connection.connect_tcp.started":
+            self._connected_afresh = True
+
+    async def _run(self) -> None:
+        try:
+            await self._read(await self._send())
+        except httpx.HTTPError as error:
+            if not self._aborted:
+                self._receiver.on_failure(_failure(error))
+        except ssl.SSLError:
+            if not self._aborted:
+                self._receiver.on_failure("connection_lost")
+        else:
+            if not self._aborted:
+                self._receiver.on_end()
+
+    async def _send(self) -> httpx.Response:
+        stale_until_s = monotonic() + STALE_CONNECTION_WINDOW_S
+        try:
+            return await self._client.send(self._request, stream=True)
+        except (httpx.RemoteProtocolError, httpx.ReadError, httpx.WriteError) as error:
+            stale = not self._connected_afresh and monotonic() < stale_until_s
+            if not stale or _failure(error) != "connection_lost":
+                raise
+        return await self._client.send(self._request, stream=True)
+
+    async def _read(self, response: httpx.Response) -> None:
+        try:
+            self._client.cookies.clear()
+            if self._aborted:
+                return
+            # The body is handed on decoded.
+            headers = [(name.lower(), value) for name, value in response.headers.raw]
+            self._receiver.on_head(response.status_code, [h for h in headers if h[0] != b"content-encoding"])
+            pieces = response.aiter_bytes()
+            while not self._aborted:
+                await self._may_read.wait()
+                data = await anext(pieces, None)
+                if data is None or self._aborted:
+                    break
+                self._receiver.on_data(data)
+        finally:
+            await response.aclose()
+
+
+def _failure(error: httpx.HTTPError) -> Failure:
+    if isinstance(error, httpx.ConnectTimeout):
+        return "connect_timeout"
+    if isinstance(error, httpx.ConnectError | httpx.ProxyError):
+        cause: BaseException | None = error
+        while cause is not None and not isinstance(cause, ssl.SSLError):
+            cause = cause.__cause__ or cause.__context__
+        return "connect_failed" if cause is None else "tls_failed"
+    if isinstance(error, httpx.DecodingError):
+        return "bad_http"
+    if isinstance(error, httpx.RemoteProtocolError):
+        # httpx has one error for both, and tells them apart only in words.
+        closed = "disconnected" in str(error) or "closed connection" in str(error)
+        return "connection_lost" if closed else "bad_http"
+    return "connection_lost"

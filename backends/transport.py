@@ -1,0 +1,54 @@
+"""The seam between the request path and a backend's HTTP.
+
+A transport pushes the reply into a receiver as it arrives, so a streamed chunk wakes no task. The receiver
+gets `on_head`, any number of `on_data`, then `on_end`; or `on_failure` at any point instead. Nothing is
+called from inside `post`, after the end or a failure, or after `abort`.
+"""
+
+import ssl
+from pathlib import Path
+from typing import Literal, Protocol
+
+Headers = list[tuple[bytes, bytes]]  # names in lower case
+
+Failure = Literal["connect_failed", "connect_timeout", "tls_failed", "connection_lost", "bad_http"]
+
+# vLLM closes an idle connection after 5 s.
+IDLE_CONNECTION_LIFETIME_S = 4.0
+MAX_IDLE_CONNECTIONS = 1024
+# A reused connection that closes this soon, with no reply, was being closed as idle when the request left.
+STALE_CONNECTION_WINDOW_S = 2.0
+
+
+class Receiver(Protocol):
+    def on_head(self, status: int, headers: Headers) -> None: ...
+
+    def on_data(self, data: bytes) -> None: ...
+
+    def on_end(self) -> None: ...
+
+    def on_failure(self, failure: Failure) -> None: ...
+
+
+class Call(Protocol):
+    def pause(self) -> None:
+        """Stop reading the reply, so that a slow reader slows its own backend connection."""
+
+    def resume(self) -> None: ...
+
+    def abort(self) -> None:
+        """Close the connection, which cancels the backend's work. Harmless once the call has ended."""
+
+
+class Transport(Protocol):
+    def post(self, route_path: bytes, headers: Headers, body: bytes, receiver: Receiver) -> Call:
+        """Send JSON to a path below the backend's API base, such as `/chat/completions`."""
+
+    def retire_idle(self) -> None:
+        """Close connections that have been idle too long. Call every so often."""
+
+    async def close(self) -> None: ...
+
+
+def tls_context(ca_file: Path | None) -> ssl.SSLContext:
+    return ssl.create_default_context(cafile=ca_file)

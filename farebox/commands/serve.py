@@ -1,0 +1,50 @@
+from typing import Annotated
+
+import typer
+
+from farebox.options import ConfigOption
+from policies.errors import InputError
+
+
+def serve(
+    config: ConfigOption = None,
+    backend: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="URL=USD_PER_HOUR", help="A backend and its price, instead of a config. Repeatable."
+        ),
+    ] = None,
+    more_backends: Annotated[list[str] | None, typer.Argument(hidden=True, metavar="")] = None,
+    listen: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="Overrides the config.  [default: 127.0.0.1:8080]")
+    ] = None,
+    workers: Annotated[int, typer.Option(min=1, help="Serving processes.")] = 1,
+) -> None:
+    """Run the gateway. SIGHUP or a change to the file reloads the config; SIGTERM drains."""
+    from gateway import server
+    from gateway.config import loader
+    from gateway.reloading import Reloader
+
+    if workers > 1:
+        raise InputError(
+            "--workers: several processes would need shared state, which this release lacks; use 1"
+        )
+    if more_backends and not backend:
+        raise InputError("serve takes no arguments; use --config FILE or --backend URL=USD_PER_HOUR")
+    if backend and config:
+        raise InputError("give --backend, or a config (--config, FAREBOX_CONFIG), not both")
+
+    def announce(base_url: str) -> None:
+        print(f"Farebox is serving at base_url {base_url}", flush=True)
+
+    if backend:
+        # The ledger goes where `farebox report` will look for it.
+        flags = loader.config_from_flags(
+            [*backend, *(more_backends or [])], listen, loader.load_data_dir(None)
+        )
+        server.serve(flags, None, announce)
+    else:
+        reloader = Reloader(
+            loader.config_path(config), lambda: loader.with_overrides(loader.load_config(config), listen)
+        )
+        server.serve(reloader.load(), reloader, announce)

@@ -1,0 +1,52 @@
+"""Who may read data: the admin everything, a tenant its own, and with no admin key, this machine."""
+
+import ipaddress
+from urllib.parse import urlsplit
+
+from fastapi import Request
+
+from gateway.dialects.errors import ApiError
+from gateway.service import Service
+from gateway.tenants.directory import presented_keys, unauthorized
+
+
+def reader_tenant(service: Service, request: Request) -> str | None:
+    """The tenant that the caller is confined to, or None if it may see everything."""
+    tenants, keys = service.relay.tenants, presented_keys(request.scope["headers"])
+    if tenants.is_admin(keys):
+        return None
+    if (tenant := tenants.find(keys)) is not None:
+        return tenant.name
+    if service.config.admin_key is not None:
+        raise unauthorized("The key is not valid for reading data." if keys else None)
+    if not service.config.listen.is_loopback:
+        raise _forbidden("With no `admin_key` in the config, data is served only on a loopback listener.")
+    # A web page can make a browser call loopback, but not under a loopback Host from a loopback Origin.
+    origin = request.headers.get("origin")
+    if not _is_loopback(f"//{request.headers.get('host', '')}") or (
+        origin is not None and not _is_loopback(origin)
+    ):
+        raise _forbidden("With no `admin_key` in the config, the Host and Origin must be loopback.")
+    return None
+
+
+def require_admin(service: Service, request: Request) -> None:
+    if reader_tenant(service, request) is not None:
+        raise _forbidden("This covers every tenant, so a tenant's key cannot read it.")
+
+
+def require_metrics_reader(service: Service, request: Request) -> None:
+    if not service.relay.tenants.is_metrics_reader(presented_keys(request.scope["headers"])):
+        require_admin(service, request)
+
+
+def _forbidden(message: str) -> ApiError:
+    return ApiError(403, "forbidden", message)
+
+
+def _is_loopback(url: str) -> bool:
+    try:
+        host = urlsplit(url).hostname or ""
+        return host == "localhost" or ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False

@@ -1,0 +1,78 @@
+"""The FastAPI app. Handlers that read live state are `async`, so they run on the loop that owns it."""
+
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
+
+from gateway.api.access import require_admin, require_metrics_reader
+from gateway.api.model_list import model_routes
+from gateway.dialects.errors import ApiError, ErrorStyle, bad_request, quoted
+from gateway.dialects.routes import ROUTES
+from gateway.service import Service
+from gateway.telemetry.metrics import build_registry
+from gateway.telemetry.status import gateway_status
+from policies.errors import FareboxError, InputError
+
+
+def build_api(service: Service) -> FastAPI:
+    api = FastAPI(openapi_url=None, redirect_slashes=False)
+    registry = build_registry(service)
+    for error_type in (FareboxError, HTTPException, RequestValidationError):
+        api.add_exception_handler(error_type, _error_response)
+    api.include_router(model_routes(service))
+
+    @api.api_route("/healthz", methods=["GET", "HEAD"])
+    async def healthz() -> dict[str, str]:
+        return {"status": "ok"}
+
+    @api.api_route("/readyz", methods=["GET", "HEAD"])
+    async def readyz() -> Response:
+        reason = service.not_ready_because()
+        if reason is None:
+            return JSONResponse({"status": "ready"})
+        return JSONResponse({"status": "not ready", "reason": reason}, 503)
+
+    @api.get("/metrics")
+    async def metrics(request: Request) -> Response:
+        require_metrics_reader(service, request)
+        return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
+
+    @api.get("/farebox/status")
+    async def status(request: Request) -> dict[str, Any]:
+        require_admin(service, request)
+        return gateway_status(service)
+
+    return api
+
+
+async def _error_response(request: Request, raised: Exception) -> Response:
+    error = _as_api_error(request, raised)
+    speaks_anthropic = request.url.path.startswith("/v1/messages") or "anthropic-version" in request.headers
+    style: ErrorStyle = "anthropic" if speaks_anthropic else "openai"
+    headers = {name.decode(): value.decode() for name, value in error.headers}
+    return Response(error.body(style), error.status, headers, "application/json")
+
+
+def _as_api_error(request: Request, raised: Exception) -> ApiError:
+    if isinstance(raised, ApiError):
+        return raised
+    if isinstance(raised, InputError):
+        return bad_request("invalid_value", str(raised))
+    if isinstance(raised, RequestValidationError):
+        first = raised.errors()[0]
+        return bad_request("invalid_value", f"`{first['loc'][-1]}`: {first['msg']}.", str(first["loc"][-1]))
+    if not isinstance(raised, HTTPException):
+        return ApiError(503, "unavailable", str(raised))
+    path = request.scope["path"]
+    if raised.status_code == 405 or path in ROUTES:
+        allowed = "POST" if path in ROUTES else (raised.headers or {}).get("Allow", "GET")
+        message = f"{quoted(path)} takes {allowed}, not {request.method}."
+        return ApiError(405, "method_not_allowed", message, headers=[(b"allow", allowed.encode())])
+    hint = " The base URL must end in /v1." if f"/v1{path}" in (*ROUTES, "/v1/models") else ""
+    if path.startswith("/v1/v1/"):
+        hint = " The base URL has /v1 once too often; Anthropic's SDK adds it by itself."
+    return ApiError(404, "unknown_route", f"The gateway has no route {quoted(path)}.{hint}")

@@ -1,0 +1,79 @@
+"""The few request fields that routing needs, read as vLLM reads them."""
+
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta, Raw, Struct
+
+from gateway.dialects.errors import bad_request
+from policies.features import NO_FEATURES, Feature
+
+_MAX_TOKENS = 2**31 - 1
+_Tokens = Annotated[int, Meta(ge=0, le=_MAX_TOKENS)]
+_Count = Annotated[int, Meta(ge=1, le=_MAX_TOKENS)]
+_FIELD_IN_ERROR = re.compile(r" - at `\$\.(\w+)([^`]*)`$")
+
+
+class StreamOptions(Struct, gc=False):
+    include_usage: bool | None = None
+
+
+class Controls(Struct, gc=False):
+    model: str | None = None
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+    n: _Count | None = None
+    best_of: _Count | None = None
+    max_tokens: Annotated[int, Meta(ge=-1, le=_MAX_TOKENS)] | None = None  # llama.cpp takes -1 as no limit
+    max_completion_tokens: _Tokens | None = None
+    max_output_tokens: _Tokens | None = None
+    min_tokens: _Tokens | None = None
+    ignore_eos: bool | None = None
+    truncate_prompt_tokens: Annotated[int, Meta(ge=-1, le=_MAX_TOKENS)] | None = None
+    truncation: Any = None
+    prompt_logprobs: Annotated[int, Meta(ge=0, le=20)] | None = None
+    cache_salt: str | None = None
+    background: bool | None = None
+    temperature: float | None = None
+    seed: int | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    min_p: float | None = None
+    logit_bias: Any = None
+    bad_words: Any = None
+    allowed_token_ids: Any = None
+
+    def features(self) -> frozenset[Feature]:
+        found: list[Feature] = []
+        if self.seed is not None and self.temperature != 0:
+            found.append("seeded-sampling")
+        if self.presence_penalty or self.frequency_penalty or self.repetition_penalty not in (None, 1):
+            found.append("penalties")
+        if self.logit_bias:
+            found.append("logit-bias")
+        if self.min_p:
+            found.append("min-p")
+        if self.bad_words or self.allowed_token_ids:
+            found.append("token-filters")
+        return frozenset(found) if found else NO_FEATURES
+
+
+_KEYS = frozenset(Controls.__struct_fields__)
+# Lax, as vLLM is: "2" is 2 and "false" is false. Spellings beyond these are refused, never misread.
+_decode = msgspec.json.Decoder(Controls, strict=False).decode
+_encode = msgspec.json.Encoder().encode
+
+
+def read_controls(fields: Mapping[str, Raw]) -> Controls:
+    try:
+        return _decode(_encode({key: raw for key, raw in fields.items() if key in _KEYS}))
+    except msgspec.ValidationError as error:
+        found = _FIELD_IN_ERROR.search(str(error))
+        if found is None:
+            raise bad_request("invalid_type", f"{error}.") from None
+        cause = str(error)[: found.start()]
+        message = f"`{found[1]}{found[2]}` is not valid: {cause[0].lower()}{cause[1:]}."
+        raise bad_request("invalid_type", message, found[1]) from None

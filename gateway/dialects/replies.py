@@ -1,0 +1,43 @@
+"""Reading a backend's unstreamed reply, which is passed on as the bytes that came."""
+
+from typing import Any
+
+import msgspec
+from msgspec import Raw, Struct
+
+from gateway.dialects.errors import BackendError, read_backend_error
+from gateway.dialects.prompt import texts_in
+from gateway.dialects.usage import Usage, decode_leniently, read_usage
+
+
+class _Reply(Struct, gc=False):
+    usage: Raw = Raw(b"null")
+    error: Any = None
+
+
+class _Answer(Struct):
+    choices: Any = None
+    output: Any = None
+    content: Any = None
+
+
+_reply_decoder = msgspec.json.Decoder(_Reply)
+_answer_decoder = msgspec.json.Decoder(_Answer)
+
+
+def read_reply(body: bytes) -> Usage | BackendError | None:
+    """The counts of a reply with status 200, None if it has none, or the error that it really is."""
+    reply: _Reply | None
+    try:
+        reply = _reply_decoder.decode(body)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        reply = decode_leniently(body, _reply_decoder)
+    if reply is None:
+        return BackendError(500, "its reply is not a JSON object", b"", None)
+    return read_backend_error(body) if reply.error else read_usage(reply.usage)
+
+
+def answer_texts(body: bytes) -> list[str]:
+    """What was generated, for counting the tokens of a reply that carries no usage."""
+    answer = decode_leniently(body, _answer_decoder)
+    return [] if answer is None else texts_in([answer.choices, answer.output, answer.content])

@@ -1,0 +1,197 @@
+"""A caller's request: read once, bounded, and written out again for a backend.
+
+Top-level values stay the bytes that came, in their order. Keys are matched decoded and sent once each, the
+last value winning as it does in vLLM, so no spelling or repeat can smuggle a field past the gateway.
+"""
+
+import hmac
+import re
+
+import msgspec
+from msgspec import Raw, Struct
+
+from gateway.config.schema import Config, Limits
+from gateway.dialects.controls import Controls, read_controls
+from gateway.dialects.errors import ApiError, bad_request
+from gateway.dialects.prompt import PromptSize, measure_conversation, measure_prompts, prompt_texts
+from gateway.dialects.routes import EMBEDDINGS, RESPONSES, Route
+from gateway.dialects.streams import CompletionStream
+
+# They steer a backend's scheduling, ids and cache sharing, which is the gateway's job.
+OWNED_FIELDS = frozenset({"priority", "request_id", "session_id", "cache_salt"})
+# They replace the prompt, make a worker dial out, or run the caller's template. Dropping one could change
+# the answer, so they are refused unless the config allows them.
+REFUSED_FIELDS = frozenset(
+    {
+        "kv_transfer_params",
+        "ec_transfer_params",
+        "vllm_xargs",
+        "chat_template",
+        "mm_processor_kwargs",
+        "media_io_kwargs",
+        "prompt_embeds",
+    }
+)
+_GUARDED_FIELDS = OWNED_FIELDS | REFUSED_FIELDS | {"chat_template_kwargs"}
+_STATEFUL_FIELDS = ("previous_response_id", "conversation")
+
+_NULL, _TRUE, _FALSE = Raw(b"null"), Raw(b"true"), Raw(b"false")
+_UNSET = (_NULL, Raw(b"{}"))
+_ASK_FOR_USAGE = Raw(b'{"include_usage":true}')
+_HALF_A_SURROGATE_PAIR = re.compile(
+    rb"\\u[dD][89abAB]..(?!\\u[dD][c-fC-F])|(?<!\\u[dD][89abAB]..)\\u[dD][c-fC-F]"
+)
+
+_decode_object = msgspec.json.Decoder(dict[str, Raw]).decode
+_encode = msgspec.json.Encoder().encode
+
+
+class ParsedRequest(Struct):
+    route: Route
+    fields: dict[str, Raw]
+    controls: Controls
+    size: PromptSize
+    streamed: bool
+    hide_usage: bool  # the gateway asked for the usage chunk, and the caller did not
+    sequences: int
+    limit_tokens: int | None  # on the output of each sequence
+
+    def body_for_backend(self, model: str, tenant_salt: str | None) -> bytes:
+        edits: dict[str, str] = {}
+        if model != self.controls.model:
+            edits["model"] = model
+        if tenant_salt is not None:
+            # A caller's own salt still divides its cache, inside the tenant's.
+            own = self.controls.cache_salt
+            edits["cache_salt"] = (
+                hmac.digest(tenant_salt.encode(), own.encode(), "sha256")[:16].hex() if own else tenant_salt
+            )
+        return _encode({**self.fields, **edits})
+
+    def texts(self) -> list[str]:
+        key = self.route.prompt_key if self.route.prompt_key in self.fields else "messages"
+        return prompt_texts(self.fields, (*self.route.preamble_keys, key))
+
+
+def parse_request(route: Route, body: bytes, config: Config) -> ParsedRequest:
+    try:
+        fields = _decode_object(body)
+        controls = read_controls(fields)
+        size = _measure(route, fields)
+        if not _GUARDED_FIELDS.isdisjoint(fields):
+            _guard(fields, config.allow_fields)
+    except msgspec.ValidationError:
+        raise bad_request("invalid_json", "The body must be a JSON object.") from None
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise _malformed(body, error) from None
+    except RecursionError:
+        raise bad_request("invalid_json", "The body is nested too deeply.") from None
+    if route is RESPONSES:
+        _keep_stateless(fields, controls)
+    streamed = bool(controls.stream) and route.stream_reader is not None
+    if controls.stream is not None:
+        # Not every server reads "false" as vLLM does.
+        fields["stream"] = _TRUE if controls.stream else _FALSE
+    hide_usage = streamed and route.stream_reader is CompletionStream and _ask_for_usage(fields, controls)
+    sequences = _count_sequences(route, controls, size, config.limits)
+    limit_tokens = _limit_output(route, fields, controls, config.limits)
+    return ParsedRequest(route, fields, controls, size, streamed, hide_usage, sequences, limit_tokens)
+
+
+def _malformed(body: bytes, error: Exception) -> ApiError:
+    if not body:
+        cause = "it is empty"
+    elif _HALF_A_SURROGATE_PAIR.search(body):
+        cause = "a string holds half of a surrogate pair, such as an emoji cut in two"
+    elif isinstance(error, UnicodeDecodeError):
+        cause = "it is not UTF-8"
+    else:
+        cause = str(error).removeprefix("JSON is malformed: ").replace("Input data was", "it is")
+    return bad_request("invalid_json", f"The body is not valid JSON: {cause}.")
+
+
+def _measure(route: Route, fields: dict[str, Raw]) -> PromptSize:
+    if route.is_conversation:
+        return measure_conversation(fields, route.prompt_key, route.preamble_keys)
+    if route.prompt_key not in fields:
+        if route is EMBEDDINGS and "messages" in fields:
+            return measure_conversation(fields, "messages", ())
+        if "prompt_embeds" in fields:
+            return PromptSize(media=1)
+    return measure_prompts(fields, route.prompt_key)
+
+
+def _guard(fields: dict[str, Raw], allowed: tuple[str, ...]) -> None:
+    for key in OWNED_FIELDS:
+        fields.pop(key, None)
+    used = [key for key, raw in fields.items() if key in REFUSED_FIELDS and raw not in _UNSET]
+    template_arguments = fields.get("chat_template_kwargs", _NULL)
+    if memoryview(template_arguments)[0] == ord("{") and "chat_template" in _decode_object(
+        template_arguments
+    ):
+        used.append("chat_template")
+    for key in used:
+        if key not in allowed:
+            message = (
+                f"`{key}` is not accepted here. The gateway's operator can list it under `allow_fields`."
+            )
+            raise bad_request("unsupported_parameter", message, key)
+
+
+def _keep_stateless(fields: dict[str, Raw], controls: Controls) -> None:
+    asked = [key for key in _STATEFUL_FIELDS if fields.get(key, _NULL) != _NULL]
+    if controls.background:
+        asked.append("background")
+    if asked:
+        message = f"`{asked[0]}` is not supported: nothing is stored. Send the whole conversation as `input`."
+        raise bad_request("unsupported_parameter", message, asked[0])
+    fields["store"] = _FALSE
+
+
+def _ask_for_usage(fields: dict[str, Raw], controls: Controls) -> bool:
+    """Returns whether the caller had not asked."""
+    if controls.stream_options is None:
+        fields["stream_options"] = _ASK_FOR_USAGE
+        return True
+    if controls.stream_options.include_usage:
+        return False
+    options = _decode_object(fields["stream_options"])
+    options["include_usage"] = _TRUE
+    options.pop("continuous_usage_stats", None)  # without `include_usage` it did nothing
+    fields["stream_options"] = Raw(_encode(options))
+    return True
+
+
+def _count_sequences(route: Route, controls: Controls, size: PromptSize, limits: Limits) -> int:
+    if route is EMBEDDINGS:
+        if size.prompts > limits.embedding_inputs:
+            message = f"`input` has {size.prompts} items; the limit is {limits.embedding_inputs}."
+            raise bad_request("too_many_sequences", message, "input")
+        return size.prompts
+    samples = (controls.n or 1) if route.stream_reader is CompletionStream else 1
+    asked = size.prompts * max(samples, controls.best_of or 1)
+    if asked > limits.sequences:
+        message = (
+            f"The request asks for {asked} sequences (prompts times `n`); the limit is {limits.sequences}."
+        )
+        raise bad_request("too_many_sequences", message, "n")
+    return size.prompts * samples
+
+
+def _limit_output(route: Route, fields: dict[str, Raw], controls: Controls, limits: Limits) -> int | None:
+    if not route.limit_keys:
+        return 0
+    cap_tokens = limits.output_tokens
+    for key in route.limit_keys:
+        limit_tokens: int | None = getattr(controls, key)
+        if limit_tokens is not None and limit_tokens >= 0:
+            if cap_tokens is not None and limit_tokens > cap_tokens:
+                message = f"`{key}` is {limit_tokens}; the limit here is {cap_tokens}."
+                raise bad_request("max_tokens_too_large", message, key)
+            return limit_tokens
+    key = route.limit_keys[-1]
+    limit_tokens = None if key in fields else route.default_limit_tokens
+    if cap_tokens is not None and (limit_tokens is None or limit_tokens > cap_tokens):
+        fields[key] = Raw(b"%d" % cap_tokens)
+        return cap_tokens
+    return limit_tokens

@@ -1,0 +1,253 @@
+"""Reading a backend's stream as it passes: first output, token counts, errors and the ending.
+
+- Events pass on as the bytes that came, and only whole, so an error event can follow at any point.
+- The closing event is kept back in `tail`, because the ledger must be written before the caller sees it.
+- Nothing after the closing event or an error is passed on.
+"""
+
+from typing import Any, ClassVar
+
+import msgspec
+from msgspec import Raw, Struct
+
+from gateway.dialects.errors import BackendError, read_backend_error
+from gateway.dialects.sse import EVENT_END, EventSplitter, event_data
+from gateway.dialects.usage import Usage, decode_leniently, read_usage
+
+_NULL = Raw(b"null")
+_MAX_KEPT_TEXT_BYTES = 4 * 1024 * 1024
+# An event is usually one token. One with more text than a token has stands for several.
+_LONGEST_TOKEN_CHARS = 16
+_CHARS_PER_TOKEN = 4
+
+
+class StreamReader:
+    _decoder: ClassVar[msgspec.json.Decoder[Any]]
+
+    def __init__(self, sequences: int, hide_usage: bool, keep_text: bool) -> None:
+        self.has_output = False
+        self.closed = False  # by its closing event or an error
+        self.complete = False  # the caller has, or will have, the whole answer
+        self.error: BackendError | None = None
+        self.tail = b""
+        self.usage: Usage | None = None  # the final counts
+        self.running_usage: Usage | None = None  # counts from before the end
+        self.output_tokens_seen = 0
+        self.text = bytearray() if keep_text else None
+        self._sequences = sequences
+        self._hide_usage = hide_usage
+        self._splitter = EventSplitter()
+
+    def feed(self, data: bytes) -> bytes:
+        """Returns the events to pass on."""
+        passed = []
+        for event in self._splitter.feed(data):
+            if self.closed:
+                break
+            payload = event_data(event)
+            if payload is None or self._read(event, payload):
+                passed.append(event)
+        passed.append(b"")
+        return EVENT_END.join(passed)
+
+    def finish(self) -> bytes:
+        """At a clean end of the body, accept a last event that lacks only its blank line."""
+        event = self._splitter.unfinished()
+        payload = event_data(event)
+        if self.closed or payload is None:
+            return b""
+        if payload != b"[DONE]" and decode_leniently(payload, self._decoder) is None:
+            return b""
+        return event + EVENT_END if self._read(event, payload) else b""
+
+    def _read(self, event: bytes, payload: bytes) -> bool:
+        try:
+            decoded = self._decoder.decode(payload)
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+            decoded = decode_leniently(payload, self._decoder)
+            if decoded is None:
+                return self._take_other(event, payload)
+        return self._take(event, payload, decoded)
+
+    def _take(self, event: bytes, payload: bytes, decoded: Any) -> bool:
+        """Note what an event says. Returns whether to pass it on now."""
+        raise NotImplementedError
+
+    def _take_other(self, event: bytes, payload: bytes) -> bool:
+        return True
+
+    def _output(self, text: str) -> None:
+        self.has_output = True
+        length = len(text)
+        self.output_tokens_seen += 1 if length <= _LONGEST_TOKEN_CHARS else length // _CHARS_PER_TOKEN
+        if self.text is not None:
+            self.text += text.encode()
+            if len(self.text) > _MAX_KEPT_TEXT_BYTES:
+                self.text = None
+
+    def _close(self, event: bytes) -> bool:
+        self.closed = self.complete = True
+        self.tail = event + EVENT_END
+        return False
+
+    def _fail(self, error: BackendError) -> bool:
+        self.closed = True
+        self.complete = False
+        self.error = error
+        return False
+
+
+class _Function(Struct, gc=False):
+    arguments: Any = None
+
+
+class _ToolCall(Struct, gc=False):
+    function: _Function | None = None
+
+
+class _Delta(Struct, gc=False):
+    role: str | None = None
+    content: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[_ToolCall] | None = None
+
+
+class _Choice(Struct, gc=False):
+    index: int | None = 0
+    delta: _Delta | None = None
+    text: str | None = None
+    finish_reason: str | None = None
+
+
+class _Chunk(Struct, gc=False):
+    choices: list[_Choice] | None = None
+    usage: Raw = _NULL
+    error: Any = None
+    message: Any = None  # early vLLM and SGLang put an error's fields at the top
+
+
+class CompletionStream(StreamReader):
+    """Chat and legacy completions. The answer is whole once every choice has a finish reason."""
+
+    _decoder = msgspec.json.Decoder(_Chunk)
+
+    def __init__(self, sequences: int, hide_usage: bool, keep_text: bool) -> None:
+        super().__init__(sequences, hide_usage, keep_text)
+        self._finished: set[int | None] = set()
+        self._output_by_choice: dict[int | None, int] = {}
+
+    def _take(self, event: bytes, payload: bytes, decoded: _Chunk) -> bool:
+        choices = decoded.choices
+        if decoded.error or (choices is None and decoded.message):
+            return self._fail(read_backend_error(payload))
+        for choice in choices or ():
+            delta = choice.delta
+            text = choice.text if delta is None else delta.content or _other_text(delta)
+            if text:
+                self._output(text)
+            elif not choice.finish_reason and (delta is None or delta.role is None):
+                self.has_output = True  # a token with no text of its own
+            if choice.finish_reason:
+                if choice.finish_reason in ("abort", "error"):
+                    return self._fail(BackendError(500, "the backend aborted the request", b"", None))
+                self.has_output = True
+                if len(self._finished) < self._sequences:
+                    self._finished.add(choice.index)
+                self.complete = len(self._finished) == self._sequences
+        if decoded.usage is _NULL or decoded.usage == _NULL:
+            return True
+        self._take_usage(read_usage(decoded.usage), choices)
+        return bool(choices) or not self._hide_usage
+
+    def _take_usage(self, usage: Usage | None, choices: list[_Choice] | None) -> None:
+        if usage is None:
+            return
+        if choices and self._sequences > 1:
+            # vLLM's running counts are those of the chunk's own choice.
+            index = choices[0].index
+            if index in self._output_by_choice or len(self._output_by_choice) < self._sequences:
+                self._output_by_choice[index] = usage.output_tokens
+            usage.output_tokens = sum(self._output_by_choice.values())
+        if self._finished and (self.complete or not choices):
+            self.usage = usage
+        else:
+            self.running_usage = usage
+
+    def _take_other(self, event: bytes, payload: bytes) -> bool:
+        if payload.strip() != b"[DONE]":
+            self.has_output = True
+            return True
+        if self._finished:
+            return self._close(event)
+        return self._fail(BackendError(500, "the stream ended with no finish reason", b"", None))
+
+
+def _other_text(delta: _Delta) -> str | None:
+    if delta.tool_calls:
+        functions = [call.function for call in delta.tool_calls if call.function]
+        return "".join(str(function.arguments or "") for function in functions) or " "
+    return delta.reasoning or delta.reasoning_content
+
+
+class _WithUsage(Struct, gc=False):
+    usage: Raw = _NULL
+
+
+class _ResponsesEvent(Struct, gc=False):
+    type: str = ""
+    delta: Any = None
+    response: _WithUsage | None = None
+    error: Any = None
+
+
+class ResponsesStream(StreamReader):
+    _decoder = msgspec.json.Decoder(_ResponsesEvent)
+
+    def _take(self, event: bytes, payload: bytes, decoded: _ResponsesEvent) -> bool:
+        kind = decoded.type
+        if isinstance(decoded.delta, str):
+            self._output(decoded.delta)
+        elif decoded.error or kind in ("error", "response.failed"):
+            return self._fail(read_backend_error(payload))
+        elif kind in ("response.completed", "response.incomplete"):
+            self.usage = read_usage(decoded.response.usage) if decoded.response else None
+            return self._close(event)
+        elif kind.endswith(".done"):
+            self.has_output = True
+        return True
+
+
+class _MessagesDelta(Struct, gc=False):
+    text: str | None = None
+    thinking: str | None = None
+    partial_json: str | None = None
+
+
+class _MessagesEvent(Struct, gc=False):
+    type: str = ""
+    delta: _MessagesDelta | None = None
+    message: _WithUsage | None = None
+    usage: Raw = _NULL
+    error: Any = None
+
+
+class MessagesStream(StreamReader):
+    _decoder = msgspec.json.Decoder(_MessagesEvent)
+
+    def _take(self, event: bytes, payload: bytes, decoded: _MessagesEvent) -> bool:
+        kind, delta = decoded.type, decoded.delta
+        if kind == "content_block_delta" and delta is not None:
+            self._output(delta.text or delta.thinking or delta.partial_json or "")
+        elif decoded.error or kind == "error":
+            return self._fail(read_backend_error(payload))
+        elif kind == "message_start" and decoded.message is not None:
+            self.running_usage = read_usage(decoded.message.usage)
+        elif kind == "message_delta":
+            self.has_output = self.complete = True
+            self.usage = read_usage(decoded.usage, self.running_usage)
+        elif kind == "message_stop":
+            if self.complete:
+                return self._close(event)
+            return self._fail(BackendError(500, "the stream ended with no stop reason", b"", None))
+        return True

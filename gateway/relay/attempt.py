@@ -1,0 +1,215 @@
+"""One try on one backend, driven by the transport's callbacks.
+
+- A stream's events are held until its first output, so a failure before then is invisible and can be retried.
+- Once `flow` is called, events go straight to the caller's socket and wake no task.
+- `end` is the only way out. It closes the backend's connection unless the reply was read to its end.
+"""
+
+import asyncio
+from time import monotonic
+
+from backends.backend import Backend
+from backends.transport import Call, Failure, Headers
+from gateway.config.schema import Timeouts
+from gateway.dialects.errors import BackendError, read_backend_error
+from gateway.dialects.replies import read_reply
+from gateway.dialects.request import ParsedRequest
+from gateway.dialects.sse import EventTooLargeError
+from gateway.dialects.streams import StreamReader
+from gateway.dialects.usage import Usage
+from gateway.relay.connection import CallerConnection
+from gateway.relay.ending import Ending, Reply, backend_failed, backend_said
+
+_MAX_HELD_BYTES = 1024 * 1024
+_MAX_ERROR_BYTES = 1024 * 1024
+# After its closing event, a stream gets this long to end its HTTP body and keep its connection.
+_BODY_END_WAIT_S = 0.5
+_ERROR_HEADERS = (b"retry-after", b"retry-after-ms", b"x-should-retry")
+
+
+class BackendAttempt:
+    def __init__(
+        self, backend: Backend, request: ParsedRequest, max_reply_bytes: int, keep_text: bool
+    ) -> None:
+        self.backend = backend
+        self.is_streamed = request.streamed
+        self.started_s = monotonic()
+        self.first_output_s: float | None = None
+        self.ended_s = 0.0
+        self.ending: Ending | None = None
+        self.reader: StreamReader | None = None
+        self.usage: Usage | None = None  # of an unstreamed reply
+        self._request = request
+        self._max_reply_bytes = max_reply_bytes
+        self._keep_text = keep_text
+        self._call: Call | None = None
+        self._caller: CallerConnection | None = None
+        self._woken: asyncio.Future[None] | None = None
+        self._status = 0
+        self._headers: Headers = []
+        self._held: list[bytes] = []
+        self._held_bytes = 0
+        self._heard = False
+        self._quiet_since_s = self.started_s
+
+    def send(self, headers: Headers, body: bytes) -> None:
+        self._call = self.backend.transport.post(self._request.route.backend_path, headers, body, self)
+
+    def changed(self) -> asyncio.Future[None]:
+        """Resolves at the first output, at the end, or on `wake`."""
+        self._woken = asyncio.get_running_loop().create_future()
+        return self._woken
+
+    def wake(self) -> None:
+        if self._woken is not None and not self._woken.done():
+            self._woken.set_result(None)
+
+    @property
+    def has_events_for_caller(self) -> bool:
+        """A stream that has produced output, or a whole one that never did, and is still held."""
+        if self.reader is None or self._caller is not None:
+            return False
+        return self.first_output_s is not None or self.reader.complete
+
+    def flow(self, caller: CallerConnection) -> None:
+        self._caller = caller
+        if held := b"".join(self._held):
+            caller.write_chunk(held)
+        self._held.clear()
+        self.set_paused(caller.is_paused)
+
+    def set_paused(self, paused: bool) -> None:
+        if self._call is not None and self._caller is not None:
+            if paused:
+                self._call.pause()
+            else:
+                self._call.resume()
+
+    def end(self, ending: Ending) -> None:
+        if self.ending is None:
+            self.ending = ending
+            self.ended_s = monotonic()
+            if self._call is not None:
+                self._call.abort()
+                self._call = None
+            self.wake()
+
+    def check_time(self, now_s: float, timeouts: Timeouts, caller_is_paused: bool) -> None:
+        if self._heard or caller_is_paused:
+            self._heard = False
+            self._quiet_since_s = now_s
+        quiet_s = now_s - self._quiet_since_s
+        if self.reader is not None and self.reader.closed:
+            if quiet_s > _BODY_END_WAIT_S:
+                self._end_stream("stream_cut")
+        elif now_s - self.started_s > timeouts.total:
+            self._fail("total_timeout")
+        elif self.first_output_s is not None:
+            if quiet_s > timeouts.idle:
+                self._end_stream("idle_timeout")
+        elif self.is_streamed and now_s - self.started_s > timeouts.first_token:
+            self._fail("first_token_timeout")
+
+    def on_head(self, status: int, headers: Headers) -> None:
+        self._status = status
+        self._headers = headers
+        request = self._request
+        reader_type = request.route.stream_reader
+        if (
+            status == 200
+            and reader_type is not None
+            and self._content_type().startswith(b"text/event-stream")
+        ):
+            self.reader = reader_type(request.sequences, request.hide_usage, self._keep_text)
+
+    def on_data(self, data: bytes) -> None:
+        reader = self.reader
+        if reader is None:
+            self._held.append(data)
+            self._held_bytes += len(data)
+            if self._status != 200 and self._held_bytes > _MAX_ERROR_BYTES:
+                self.on_end()
+            elif self._held_bytes > self._max_reply_bytes:
+                self._fail("reply_too_large")
+            return
+        self._heard = not reader.closed
+        try:
+            events = reader.feed(data)
+        except EventTooLargeError:
+            self._fail("reply_too_large")
+            return
+        self._pass_on(reader, events)
+        if reader.error is not None:
+            self._end_stream("error_event")
+
+    def on_end(self) -> None:
+        reader = self.reader
+        if reader is None:
+            self.end(self._whole_reply_ending())
+            return
+        self._pass_on(reader, reader.finish())
+        self._end_stream("stream_cut")
+
+    def on_failure(self, failure: Failure) -> None:
+        if self.reader is None:
+            self._fail(failure)
+        else:
+            self._end_stream(failure)
+
+    def _pass_on(self, reader: StreamReader, events: bytes) -> None:
+        if self._caller is not None:
+            if events:
+                self._caller.write_chunk(events)
+            return
+        self._held.append(events)
+        self._held_bytes += len(events)
+        overflowing = self._held_bytes > _MAX_HELD_BYTES
+        if self.first_output_s is None and (reader.has_output or overflowing):
+            self.first_output_s = monotonic()
+            self.wake()
+        if overflowing and self._call is not None:
+            self._call.pause()
+
+    def _end_stream(self, cause_if_unfinished: str) -> None:
+        reader = self.reader
+        assert reader is not None
+        if reader.error is not None:
+            self.end(self._backend_said(reader.error, in_stream=True))
+        elif reader.complete:
+            self.end(Ending("ok", stream_tail=reader.tail))
+        else:
+            self._fail(cause_if_unfinished)
+
+    def _whole_reply_ending(self) -> Ending:
+        body = b"".join(self._held)
+        self._held.clear()
+        if self._status != 200:
+            return self._backend_said(read_backend_error(body, self._status), in_stream=False)
+        content_type = self._content_type()
+        headers = [(b"content-type", content_type)]
+        if content_type == b"application/octet-stream":
+            # vLLM's binary embeddings, which this header describes.
+            headers += [header for header in self._headers if header[0] == b"metadata"]
+        else:
+            found = read_reply(body)
+            if isinstance(found, BackendError):
+                return self._backend_said(found, in_stream=False)
+            self.usage = found
+        return Ending("ok", reply=Reply(200, headers, body))
+
+    def _backend_said(self, said: BackendError, in_stream: bool) -> Ending:
+        spec = self.backend.spec
+        if spec.api_key:
+            said.message = said.message.replace(spec.api_key, "[key]")
+            said.body = said.body.replace(spec.api_key.encode(), b"[key]")
+        headers = [header for header in self._headers if header[0] in _ERROR_HEADERS]
+        return backend_said(spec.name, said, self._request.route.error_style, headers, in_stream)
+
+    def _fail(self, cause: str) -> None:
+        self.end(backend_failed(self.backend.spec.name, cause))
+
+    def _content_type(self) -> bytes:
+        for name, value in self._headers:
+            if name == b"content-type":
+                return value.lower()
+        return b"application/json"

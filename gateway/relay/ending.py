@@ -1,0 +1,81 @@
+"""How an attempt or a request ended, and what the caller is sent for it."""
+
+from msgspec import Struct
+
+from backends.transport import Headers
+from gateway.dialects.errors import ApiError, BackendError, ErrorStyle, retry_after
+from gateway.ledger.facts import Outcome
+
+_JSON: Headers = [(b"content-type", b"application/json")]
+_WORDS_BY_CAUSE = {
+    "connect_failed": "it refused the connection or could not be reached",
+    "connect_timeout": "it did not accept the connection in time",
+    "tls_failed": "its TLS certificate or handshake was not accepted",
+    "connection_lost": "the connection to it was lost",
+    "bad_http": "its reply is not valid HTTP",
+    "key_refused": "it refused the gateway's key",
+    "stream_cut": "its stream stopped before the answer was finished",
+    "reply_too_large": "its reply is over the gateway's size limit",
+    "first_token_timeout": "it sent no first token in time",
+    "idle_timeout": "its stream stalled",
+    "total_timeout": "it did not finish in time",
+}
+# No request of a caller's can bring these about.
+_CONCLUSIVE_CAUSES = frozenset({"connect_failed", "connect_timeout", "tls_failed", "key_refused"})
+
+
+class Reply(Struct, gc=False):
+    status: int
+    headers: Headers
+    body: bytes
+
+
+class Ending(Struct, gc=False):
+    outcome: Outcome
+    cause: str | None = None
+    reply: Reply | None = None  # a backend's own, to pass on if no stream has started
+    error: ApiError | None = None
+    stream_tail: bytes = b""
+    backend_at_fault: bool = False
+
+    @property
+    def is_conclusive(self) -> bool:
+        return self.cause in _CONCLUSIVE_CAUSES
+
+    def reply_in(self, style: ErrorStyle) -> Reply | None:
+        if self.reply is not None or self.error is None:
+            return self.reply
+        return Reply(self.error.status, _JSON + self.error.headers, self.error.body(style))
+
+
+def refused(error: ApiError) -> Ending:
+    """The gateway's own answer to a request that no backend ran."""
+    return Ending("rejected", error.code, error=error)
+
+
+def gateway_failed(status: int, cause: str, message: str) -> Ending:
+    headers = retry_after(1) if status == 503 else None
+    return Ending("error", cause, error=ApiError(status, cause, message, headers=headers))
+
+
+def backend_failed(backend: str, cause: str, said: BackendError | None = None) -> Ending:
+    words = _WORDS_BY_CAUSE[cause] if said is None else f"{said.message.rstrip('.')} (status {said.status})"
+    overloaded = said is not None and said.status in (503, 529)
+    status = 504 if cause.endswith("_timeout") else 503 if overloaded else 502
+    ending = gateway_failed(status, cause, f"Backend `{backend}` failed: {words}.")
+    ending.backend_at_fault = True
+    return ending
+
+
+def backend_said(
+    backend: str, said: BackendError, style: ErrorStyle, headers: Headers, in_stream: bool
+) -> Ending:
+    """A 4xx is the caller's, except a 401: the key that the backend refused is the gateway's."""
+    if said.status == 401:
+        return backend_failed(backend, "key_refused")
+    cause = "error_event" if in_stream else f"http_{said.status}"
+    # 501 is how some servers say that they lack a route or a feature, which is no sign of ill health.
+    if not 400 <= said.status < 500 and said.status != 501:
+        return backend_failed(backend, cause, said)
+    reply = Reply(said.status, _JSON + headers, said.body) if said.fits(style) else None
+    return Ending("rejected", cause, reply, ApiError(said.status, cause, said.message, headers=headers))

@@ -1,0 +1,70 @@
+"""A request's ledger entry, filled in as the request goes."""
+
+from time import monotonic
+
+from gateway.dialects.usage import Usage
+from gateway.ledger.facts import Attempt, Choice, Request
+from gateway.relay.attempt import BackendAttempt
+from gateway.relay.ending import Ending
+from policies.dispatcher import Placement
+from policies.profile import Shape
+
+_MAX_PASSED_OVER = 8
+
+
+def open_attempt(entry: Request, started_s: float, placement: Placement, tariff_version: int) -> None:
+    quote, runner_up = placement.quote, placement.runner_up
+    choice = Choice(
+        round(quote.fare_nano),
+        round(quote.queue_price_nano),
+        placement.in_flight,
+        round(quote.first_token_s * 1e6),
+    )
+    if runner_up is not None:
+        choice.runner_up = runner_up.replica.name
+        choice.runner_up_fare_nano = round(runner_up.fare_nano)
+        choice.runner_up_queue_price_nano = round(runner_up.queue_price_nano)
+    if placement.passed_over:
+        choice.passed_over = tuple(placement.passed_over[:_MAX_PASSED_OVER])
+    start_us = entry.start_us + int((monotonic() - started_s) * 1e6)
+    work_ns = round(quote.work_s * 1e9)
+    entry.attempts.append(Attempt(placement.replica.name, tariff_version, start_us, choice, work_ns))
+
+
+def close_attempt(
+    entry: Request, attempt: BackendAttempt, placement: Placement, ending: Ending, usage: Usage
+) -> None:
+    """The entry's tokens and fare are those of its latest attempt."""
+    fact = entry.attempts[-1]
+    fact.outcome, fact.cause = ending.outcome, ending.cause
+    fact.duration_us = int((attempt.ended_s - attempt.started_s) * 1e6)
+    if attempt.first_output_s is not None:
+        fact.first_token_us = int((attempt.first_output_s - attempt.started_s) * 1e6)
+    shape = Shape(
+        usage.input_tokens, usage.output_tokens, usage.cached_tokens or 0, entry.prompts, entry.sequences
+    )
+    tariff = placement.tariff
+    fact.work_ns = tariff.work_ns(shape)
+    has_fare = ending.outcome in ("ok", "cancelled")
+    if not has_fare and attempt.first_output_s is None:
+        return  # no sign that a token was computed
+    fare_nano = tariff.fare_nano(shape, fact.work_ns)
+    if tariff.token_prices is not None:
+        fact.charge_nano = fare_nano
+    entry.input_tokens, entry.output_tokens = usage.input_tokens, usage.output_tokens
+    entry.cached_tokens, entry.tokens_estimated = usage.cached_tokens, usage.estimated
+    entry.fare_nano = fare_nano if has_fare else 0
+
+
+def close_entry(entry: Request, started_s: float, ending: Ending, is_streaming: bool) -> None:
+    entry.outcome, entry.cause = ending.outcome, ending.cause
+    entry.duration_us = int((monotonic() - started_s) * 1e6)
+    if is_streaming:
+        entry.status = 200
+    elif (answer := ending.reply or ending.error) is not None:
+        entry.status = answer.status
+    if ending.outcome == "error":
+        # The backend may have done its part, but the caller got no answer.
+        entry.fare_nano = 0
+        if entry.attempts and entry.attempts[-1].outcome != "rejected":
+            entry.attempts[-1].outcome = "error"

@@ -1,0 +1,59 @@
+"""What an attempt used: the backend's own counts where it gave them, else an estimate that says so."""
+
+from gateway.counting import Counter, TokenCounters
+from gateway.dialects.replies import answer_texts
+from gateway.dialects.request import ParsedRequest
+from gateway.dialects.usage import Usage
+from gateway.relay.attempt import BackendAttempt
+from gateway.relay.estimate import count_prompt
+from policies.dispatcher import Placement
+from policies.prediction import DEFAULT_BYTES_PER_TOKEN
+
+
+def reported_usage(attempt: BackendAttempt) -> Usage | None:
+    return attempt.usage if attempt.reader is None else attempt.reader.usage
+
+
+def estimated_usage(attempt: BackendAttempt, placement: Placement) -> Usage:
+    """For an attempt that was cut short, or whose reply had no counts."""
+    shape = placement.ticket.shape
+    reader = attempt.reader
+    if reader is not None:
+        running = reader.running_usage or Usage(shape.input_tokens, 0)
+        output_tokens = max(running.output_tokens, reader.output_tokens_seen)
+        return Usage(running.input_tokens, output_tokens, running.cached_tokens, estimated=True)
+    output_tokens = 0
+    if attempt.ending is not None and attempt.ending.outcome == "cancelled" and not attempt.is_streamed:
+        # Nothing shows how far an unstreamed answer got, but its time does.
+        decoding_s = attempt.ended_s - attempt.started_s - placement.quote.first_token_s
+        steps = max(0, int(decoding_s / placement.replica.load.step_s))
+        output_tokens = min(steps * shape.sequences, shape.output_tokens)
+    return Usage(shape.input_tokens, output_tokens, estimated=True)
+
+
+async def counted_usage(
+    attempt: BackendAttempt, request: ParsedRequest, model: str, counters: TokenCounters, estimate: Usage
+) -> Usage:
+    """Improve on the estimate for a whole answer that came with no counts."""
+    counter = counters.counter(model)
+    if counter is None and attempt.reader is not None:
+        return estimate
+    return await counters.off_loop(lambda: _count(attempt, request, counter, estimate)) or estimate
+
+
+def _count(
+    attempt: BackendAttempt, request: ParsedRequest, counter: Counter | None, estimate: Usage
+) -> Usage:
+    texts: list[str] | None = None
+    if attempt.reader is not None:
+        texts = None if attempt.reader.text is None else [attempt.reader.text.decode()]
+    elif request.limit_tokens != 0 and attempt.ending is not None and attempt.ending.reply is not None:
+        texts = answer_texts(attempt.ending.reply.body)
+    output_tokens = estimate.output_tokens
+    if texts is not None:
+        text_bytes = sum(len(text.encode()) for text in texts)
+        output_tokens = counter(texts) if counter else round(text_bytes / DEFAULT_BYTES_PER_TOKEN)
+        if request.limit_tokens is not None:
+            output_tokens = min(output_tokens, request.limit_tokens * request.sequences)
+    input_tokens = count_prompt(request, counter)[1] if counter else estimate.input_tokens
+    return Usage(input_tokens, output_tokens, estimated=True)

@@ -1,0 +1,110 @@
+"""The running gateway: its parts, the clock that drives them, reloading, and draining."""
+
+import asyncio
+import logging
+from time import monotonic
+
+from gateway.config.schema import Config
+from gateway.counting import TokenCounters
+from gateway.fleet import Fleet
+from gateway.ledger.journal import Journal
+from gateway.ledger.writer import LedgerWriter
+from gateway.recorder import Recorder
+from gateway.relay.ending import gateway_failed
+from gateway.relay.estimate import Estimator
+from gateway.relay.path import Relay
+from gateway.telemetry.logs import configure_logs, log
+from gateway.telemetry.tally import Tally
+from gateway.tenants.directory import TenantDirectory, load_salt_secret
+
+# One sweep checks every request's time limits, which is cheaper than timers for each.
+_SWEEP_INTERVAL_S = 0.2
+_HEARTBEAT_INTERVAL_S = 1.0
+_LAST_BYTES_WAIT_S = 1.0
+
+
+class Service:
+    def __init__(self, config: Config) -> None:
+        self.stop_requested = asyncio.Event()
+        self.failure: BaseException | None = None
+        self.writer = LedgerWriter(config.data_dir)
+        self._journal = Journal(config.data_dir)
+        self._salt_secret = load_salt_secret(config.data_dir)
+        self._counters = TokenCounters()
+        self.recorder = Recorder(self._journal)
+        self.tally = Tally()
+        self.fleet = Fleet(self._heartbeat, self.fail)
+        tenants = TenantDirectory(config, self._salt_secret)
+        self.relay = Relay(config, tenants, self.fleet, Estimator(self._counters), self.recorder, self.tally)
+
+    @property
+    def config(self) -> Config:
+        return self.relay.config
+
+    def not_ready_because(self) -> str | None:
+        if self.relay.closing:
+            return "draining"
+        if not self.recorder.writable:
+            return "the ledger's journal cannot be written"
+        return None if self.fleet.can_serve() else "no backend is ready"
+
+    async def start(self) -> None:
+        await self.writer.start()
+        await self.apply(self.config)
+
+    async def apply(self, config: Config) -> None:
+        """Take a config. Requests in flight keep the backend and the price that they started with."""
+        tenants = TenantDirectory(config, self._salt_secret)
+        await self.fleet.apply(config)
+        self.relay.config, self.relay.tenants = config, tenants
+        self._counters.configure(config.tokenizers)
+        configure_logs(config.log_level)
+
+    async def keep_time(self) -> None:
+        """Runs until cancelled."""
+        beat_s = monotonic()
+        while True:
+            await asyncio.sleep(_SWEEP_INTERVAL_S)
+            now_s, timeouts = monotonic(), self.config.timeouts
+            for exchange in self.relay.exchanges:
+                exchange.check_time(now_s, timeouts)
+            self.fleet.drop_drained()
+            if now_s - beat_s > _HEARTBEAT_INTERVAL_S - _SWEEP_INTERVAL_S / 2:
+                beat_s = now_s
+                self._heartbeat()
+
+    async def wait_until_idle(self, limit_s: float) -> bool:
+        deadline_s = monotonic() + limit_s
+        while self.relay.exchanges and monotonic() < deadline_s:  # noqa: ASYNC110 - no event on the fast path
+            await asyncio.sleep(0.02)
+        return not self.relay.exchanges
+
+    async def cut_requests(self) -> None:
+        """End what is still running with an error for its caller and a row in the ledger."""
+        if self.relay.exchanges:
+            log(logging.WARNING, "requests_cut", requests=len(self.relay.exchanges))
+        for exchange in self.relay.exchanges:
+            exchange.stop(
+                gateway_failed(503, "shutdown", "The gateway shut down before the answer was finished.")
+            )
+        if not await self.wait_until_idle(_LAST_BYTES_WAIT_S):
+            for exchange in self.relay.exchanges:
+                exchange.connection.abort()  # it is not reading, or is still sending its body
+            await self.wait_until_idle(_LAST_BYTES_WAIT_S)
+
+    async def close(self) -> None:
+        self._heartbeat()
+        await self.fleet.close()
+        self._counters.close()
+        self._journal.close()
+        await self.writer.stop()
+
+    def fail(self, error: BaseException) -> None:
+        """A background job has died. Stopping is better than serving without it and reporting healthy."""
+        log(logging.ERROR, "internal_error", error)
+        self.failure = error
+        self.stop_requested.set()
+
+    def _heartbeat(self) -> None:
+        if beats := self.fleet.beats():
+            self.recorder.heartbeat(beats)

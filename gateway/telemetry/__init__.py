@@ -1,0 +1,1 @@
+"""Metrics and logs. Neither holds a key or a prompt."""

@@ -1,0 +1,78 @@
+"""Structured logs: one JSON object a line, on stderr.
+
+Fields are names from the config, fixed codes and numbers. Nothing that a caller or a backend wrote is
+logged, and that includes the messages of unexpected exceptions, which may quote either.
+"""
+
+import json
+import logging
+import sys
+import traceback
+from datetime import UTC, datetime
+
+_logger = logging.getLogger("farebox")
+
+_BURST_LINES = 20
+_BURST_WINDOW_S = 10.0
+_MAX_EVENT_KINDS = 256
+
+
+def log(level: int, event: str, error: BaseException | None = None, /, **fields: object) -> None:
+    _logger.log(level, event, extra={"fields": fields}, exc_info=error)
+
+
+def configure_logs(level: str) -> None:
+    handler = logging.StreamHandler(sys.stderr)
+    handler.setFormatter(_JsonFormatter())
+    handler.addFilter(_BurstFilter())
+    root = logging.getLogger()
+    root.handlers = [handler]
+    root.setLevel(logging.WARNING)  # libraries log URLs and headers below this
+    _logger.setLevel(level.upper())
+
+
+class _JsonFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        line: dict[str, object] = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            "event": _event(record),
+            **getattr(record, "fields", {}),
+        }
+        if record.exc_info and (error := record.exc_info[1]) is not None:
+            while isinstance(error, BaseExceptionGroup):
+                error = error.exceptions[0]
+            line["exception"] = type(error).__name__
+            frames = traceback.extract_tb(error.__traceback__)
+            line["stack"] = [f"{frame.filename}:{frame.lineno} {frame.name}" for frame in frames]
+        return json.dumps(line, default=str)
+
+
+def _event(record: logging.LogRecord) -> str:
+    # A library's first line, without its arguments: asyncio adds the repr of what failed below it.
+    return str(record.msg).strip().partition("\n")[0].partition("(")[0][:200]
+
+
+class _BurstFilter(logging.Filter):
+    """Writing to stderr blocks the event loop, so an outage must not log every request that it fails."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._window_start_s = 0.0
+        self._seen: dict[str, int] = {}
+        self._dropped: dict[str, int] = {}
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        if record.levelno == logging.DEBUG:
+            return True
+        if record.created - self._window_start_s > _BURST_WINDOW_S:
+            self._window_start_s = record.created
+            self._dropped = {event: n - _BURST_LINES for event, n in self._seen.items() if n > _BURST_LINES}
+            self._seen = {}
+        event = _event(record)
+        if event not in self._seen and len(self._seen) >= _MAX_EVENT_KINDS:
+            return False
+        self._seen[event] = self._seen.get(event, 0) + 1
+        if dropped := self._dropped.pop(event, 0):
+            record.fields = {**getattr(record, "fields", {}), "similar_dropped": dropped}
+        return self._seen[event] <= _BURST_LINES

@@ -1,0 +1,137 @@
+"""Prometheus metrics, built from the gateway's own state when they are scraped.
+
+Dollars here are floats, for dashboards. The ledger has the exact figures.
+"""
+
+from collections.abc import Iterable, Iterator
+from itertools import accumulate
+from time import monotonic
+
+from prometheus_client import CollectorRegistry, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from backends.metrics import Scrape
+from gateway.service import Service
+from gateway.telemetry.tally import LATENCY_BOUNDS_S, Latencies, Tally
+from policies.money import NANO_PER_USD
+from policies.replica import State
+
+Samples = Iterable[tuple[tuple[str, ...], float | None]]
+
+
+def build_registry(service: Service) -> CollectorRegistry:
+    registry = CollectorRegistry()
+    ProcessCollector(registry=registry)
+    registry.register(_GatewayCollector(service))
+    return registry
+
+
+class _GatewayCollector(Collector):
+    def __init__(self, service: Service) -> None:
+        self._service = service
+
+    def collect(self) -> Iterator[Metric]:
+        yield from _request_metrics(self._service.tally)
+        yield from _backend_metrics(self._service)
+        yield from _process_metrics(self._service)
+
+
+def _request_metrics(tally: Tally) -> Iterator[Metric]:
+    labels = ("tenant", "model", "backend", "class", "outcome")
+    totals = tally.totals.items()
+    yield _counter("requests", "Requests that have ended.", labels, ((k, t.requests) for k, t in totals))
+    yield _counter(
+        "input_tokens", "Prompt tokens, cached ones too.", labels, ((k, t.input_tokens) for k, t in totals)
+    )
+    yield _counter(
+        "cached_tokens", "Prompt tokens reported cached.", labels, ((k, t.cached_tokens) for k, t in totals)
+    )
+    yield _counter("output_tokens", "Generated tokens.", labels, ((k, t.output_tokens) for k, t in totals))
+    yield _counter("fare_usd", "Fares.", labels, ((k, t.fare_nano / NANO_PER_USD) for k, t in totals))
+    yield _counter(
+        "failed_attempts", "Attempts that failed.", ("backend", "cause"), tally.failed_attempts.items()
+    )
+    yield _counter(
+        "unauthenticated_requests", "Requests with no valid key.", (), [((), tally.unauthenticated)]
+    )
+    yield _histogram(
+        "request_duration_seconds", "Arrival to the end, of those that succeeded.", tally.durations
+    )
+    yield _histogram(
+        "first_token_seconds", "Arrival to first output, of streams that succeeded.", tally.first_tokens
+    )
+
+
+def _backend_metrics(service: Service) -> Iterator[Metric]:
+    replicas = [replica for replica, _ in service.fleet.by_name()]
+    scrapes = [((replica.name,), backend.scrape or Scrape()) for replica, backend in service.fleet.by_name()]
+    by = ("backend",)
+    states = (((r.name, state.value), r.state is state) for r in replicas for state in State)
+    yield _gauge("backend_state", "1 for the state that a backend is in.", ("backend", "state"), states)
+    rents = (((r.name,), r.tariff.rent_nano_per_hour / NANO_PER_USD) for r in replicas)
+    yield _gauge("backend_rent_usd_per_hour", "The backend's price.", by, rents)
+    own = (((r.name,), r.load.requests) for r in replicas)
+    yield _gauge("backend_in_flight", "This gateway's requests on the backend.", by, own)
+    yield _gauge(
+        "backend_running", "Sequences running, as scraped.", by, ((k, s.running) for k, s in scrapes)
+    )
+    yield _gauge(
+        "backend_waiting", "Sequences waiting, as scraped.", by, ((k, s.waiting) for k, s in scrapes)
+    )
+    yield _gauge(
+        "backend_kv_usage_ratio", "KV cache in use, as scraped.", by, ((k, s.kv_usage) for k, s in scrapes)
+    )
+    known = ((k, s.running is not None or s.waiting is not None) for k, s in scrapes)
+    yield _gauge("backend_load_scraped", "0 where routing has only the gateway's own counts.", by, known)
+    prices = (
+        ((replica.name, phase, part), nano / NANO_PER_USD)
+        for replica in replicas
+        for phase, price in zip(
+            ("prefill", "decode"), service.fleet.dispatcher.token_prices(replica, monotonic()), strict=True
+        )
+        for part, nano in (("fare", price.fare_nano), ("queue", price.queue_nano))
+    )
+    labels = ("backend", "phase", "part")
+    yield _gauge(
+        "backend_token_price_usd_per_million", "Live token prices, in their two parts.", labels, prices
+    )
+
+
+def _process_metrics(service: Service) -> Iterator[Metric]:
+    for name, meaning, value in (
+        ("ready", "1 while /readyz answers 200.", service.not_ready_because() is None),
+        ("requests_in_flight", "Requests that have not ended.", len(service.relay.exchanges)),
+        (
+            "journal_writable",
+            "0 while requests are refused for want of a journal.",
+            service.recorder.writable,
+        ),
+        ("ledger_healthy", "0 while facts only pile up in the journal.", service.writer.healthy),
+        ("ledger_lag_seconds", "Time since the database last held the whole journal.", service.writer.lag_s),
+    ):
+        yield _gauge(name, meaning, (), [((), value)])
+
+
+def _counter(name: str, meaning: str, labels: tuple[str, ...], samples: Samples) -> Metric:
+    return _filled(CounterMetricFamily(f"farebox_{name}", meaning, labels=labels), samples)
+
+
+def _gauge(name: str, meaning: str, labels: tuple[str, ...], samples: Samples) -> Metric:
+    return _filled(GaugeMetricFamily(f"farebox_{name}", meaning, labels=labels), samples)
+
+
+def _filled(family: CounterMetricFamily | GaugeMetricFamily, samples: Samples) -> Metric:
+    for values, sample in samples:
+        if sample is not None:  # unknown is not zero
+            family.add_metric(values, float(sample))
+    return family
+
+
+def _histogram(name: str, meaning: str, by_backend: dict[str, Latencies]) -> Metric:
+    family = HistogramMetricFamily(f"farebox_{name}", meaning, labels=("backend",))
+    bounds = [*map(str, LATENCY_BOUNDS_S), "+Inf"]
+    for backend, latencies in by_backend.items():
+        buckets = list(zip(bounds, accumulate(latencies.counts), strict=True))
+        family.add_metric((backend,), buckets, latencies.sum_us / 1e6)
+    return family

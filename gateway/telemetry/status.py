@@ -1,0 +1,54 @@
+"""The gateway's present state, as `/farebox/status` serves it."""
+
+from time import monotonic
+from typing import Any
+
+from backends.backend import Backend
+from backends.metrics import Scrape
+from gateway.service import Service
+from policies.money import format_usd
+from policies.replica import Replica
+from policies.token_price import TokenPrice
+
+
+def gateway_status(service: Service) -> dict[str, Any]:
+    reason = service.not_ready_because()
+    return {
+        "ready": reason is None,
+        "reason": reason,
+        "in_flight": len(service.relay.exchanges),
+        "ledger": {
+            "journal_writable": service.recorder.writable,
+            "database_healthy": service.writer.healthy,
+            "lag_s": round(service.writer.lag_s, 1),
+        },
+        "backends": [_backend(service, replica, backend) for replica, backend in service.fleet.by_name()],
+    }
+
+
+def _backend(service: Service, replica: Replica, backend: Backend) -> dict[str, Any]:
+    prefill, decode = service.fleet.dispatcher.token_prices(replica, monotonic())
+    scrape = backend.scrape or Scrape()
+    return {
+        "name": replica.name,
+        "state": replica.state.value,
+        "reason": backend.health.reason,
+        "models": list(replica.context_by_model),
+        "usd_per_hour": None
+        if backend.spec.billed_per_token
+        else format_usd(replica.tariff.rent_nano_per_hour),
+        "in_flight": replica.load.requests,
+        "running": scrape.running,
+        "waiting": scrape.waiting,
+        "kv_usage": scrape.kv_usage,
+        "prefill_usd_per_million": _price(prefill),
+        "decode_usd_per_million": _price(decode),
+    }
+
+
+def _price(price: TokenPrice) -> dict[str, str]:
+    return {
+        "fare": format_usd(price.fare_nano),
+        "queue": format_usd(price.queue_nano),
+        "total": format_usd(price.fare_nano + price.queue_nano),
+    }

@@ -1,0 +1,97 @@
+"""Running totals of ended requests. Plain integers, because prometheus-client's counters take a lock each."""
+
+from bisect import bisect_left
+
+from msgspec import Struct
+
+from gateway.ledger.facts import Request
+
+LATENCY_BOUNDS_S = (
+    0.01,
+    0.025,
+    0.05,
+    0.1,
+    0.25,
+    0.5,
+    1.0,
+    2.0,
+    3.0,
+    5.0,
+    10.0,
+    20.0,
+    40.0,
+    80.0,
+    160.0,
+    320.0,
+)
+_BOUNDS_US = tuple(round(bound_s * 1e6) for bound_s in LATENCY_BOUNDS_S)
+# Label values come from the config and the backends, never from callers. This caps even their product.
+MAX_SERIES = 5000
+_OVERFLOW = "other"
+
+
+class Totals(Struct, gc=False):
+    requests: int = 0
+    input_tokens: int = 0
+    cached_tokens: int = 0
+    output_tokens: int = 0
+    fare_nano: int = 0
+
+
+class Latencies:
+    __slots__ = ("counts", "sum_us")
+
+    def __init__(self) -> None:
+        self.counts = [0] * (len(_BOUNDS_US) + 1)
+        self.sum_us = 0
+
+    def add(self, duration_us: int) -> None:
+        self.counts[bisect_left(_BOUNDS_US, duration_us)] += 1
+        self.sum_us += duration_us
+
+
+class Tally:
+    def __init__(self) -> None:
+        self.unauthenticated = 0
+        self.totals: dict[
+            tuple[str, str, str, str, str], Totals
+        ] = {}  # tenant, model, backend, class, outcome
+        self.failed_attempts: dict[tuple[str, str], int] = {}  # backend, cause
+        self.durations: dict[str, Latencies] = {}  # by backend
+        self.first_tokens: dict[str, Latencies] = {}
+
+    def count(self, request: Request) -> None:
+        last = request.attempts[-1] if request.attempts else None
+        backend = last.backend if last else ""
+        key = (request.tenant, request.model or "", backend, request.request_class or "", request.outcome)
+        totals = self.totals.get(key)
+        if totals is None:
+            if len(self.totals) >= MAX_SERIES:
+                key = (_OVERFLOW, _OVERFLOW, _OVERFLOW, key[3], key[4])
+            totals = self.totals.setdefault(key, Totals())
+        totals.requests += 1
+        totals.input_tokens += request.input_tokens
+        totals.cached_tokens += request.cached_tokens or 0
+        totals.output_tokens += request.output_tokens
+        totals.fare_nano += request.fare_nano
+        for attempt in request.attempts:
+            if attempt.outcome == "error":
+                self._count_failure(attempt.backend, attempt.cause or request.cause or "")
+        if last is not None and request.outcome == "ok":
+            _latencies(self.durations, backend).add(request.duration_us)
+            if last.first_token_us is not None:
+                _latencies(self.first_tokens, backend).add(
+                    last.start_us - request.start_us + last.first_token_us
+                )
+
+    def _count_failure(self, backend: str, cause: str) -> None:
+        key = (backend, cause)
+        if key not in self.failed_attempts and len(self.failed_attempts) >= MAX_SERIES:
+            key = (_OVERFLOW, _OVERFLOW)
+        self.failed_attempts[key] = self.failed_attempts.get(key, 0) + 1
+
+
+def _latencies(by_backend: dict[str, Latencies], backend: str) -> Latencies:
+    return by_backend.get(backend) or by_backend.setdefault(
+        backend if len(by_backend) < MAX_SERIES else _OVERFLOW, Latencies()
+    )
