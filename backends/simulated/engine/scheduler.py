@@ -1,0 +1,259 @@
+"""Continuous batching, after vLLM's V1 scheduler.
+
+- A step gives one token to every decoding sequence, then spends the rest of `chunk_tokens` on prompts,
+  first come first served. The step that ends a prompt yields its first token.
+- A sequence is admitted when its whole prompt fits in KV space. When decoding runs out of space, the newest
+  sequence goes back to the head of the queue to be computed again, and that step admits nobody.
+- Nothing that the caller does changes the length of the step under way.
+
+No step visits the decoding sequences: they are two totals and a heap of the steps at which they finish.
+"""
+
+import heapq
+from collections import OrderedDict
+from collections.abc import Callable
+from math import inf
+
+from backends.simulated.engine.kv_cache import KvCache
+from backends.simulated.engine.sequence import Event, Sequence, Stats
+from backends.simulated.engine.timing import Jitter, Padding, Run
+from policies.profile import Profile
+
+# Told of ended steps: how many, their total seconds, the sequences decoding, and the tokens reported by each.
+StepObserver = Callable[[int, float, int, int], None]
+
+
+class Engine:
+    """One replica. Call `advance` when `next_event_s` comes, before giving any other call a later time."""
+
+    def __init__(
+        self,
+        profile: Profile,
+        *,
+        block_tokens: int = 16,
+        padding: Padding | None = None,
+        jitter: Jitter | None = None,
+        max_waiting: int = 1_000_000,
+        on_steps: StepObserver | None = None,
+    ) -> None:
+        if min(profile.kv_tokens, profile.max_seqs, profile.chunk_tokens, block_tokens) < 1:
+            raise ValueError("kv_tokens, max_seqs, chunk_tokens and block_tokens must be at least 1")
+        self.profile = profile
+        self.next_event_s = inf  # when the batch next changes; no event comes sooner, and inf means idle
+        self.steps = 0
+        self.running: dict[Sequence, None] = {}  # oldest first
+        self.waiting: OrderedDict[Sequence, None] = OrderedDict()
+        self._max_waiting = max_waiting
+        self._on_steps = on_steps
+        self._cache = KvCache(profile.kv_tokens, block_tokens)
+        self._run = Run(profile, padding, jitter)
+        self._half_prefilled: Sequence | None = None
+        self._last_chunks: list[Sequence] = []  # those whose prefill ends with this step
+        self._decoding = self._context_tokens = 0
+        self._finishes: list[tuple[int, int, Sequence]] = []  # finish step, tie-break, sequence
+        self._decodes_begun = 0
+        self._prompt_tokens = self._cached_tokens = self._generation_tokens = self._preemptions = 0
+
+    def submit(self, now_s: float, *sequences: Sequence) -> None:
+        """Queue sequences for the next step, which an idle engine starts at once."""
+        for sequence in sequences:
+            if sequence.prompt_tokens < 1 or sequence.output_tokens < 0:
+                raise ValueError("a sequence needs a prompt, and its output cannot be negative")
+            if sequence.prompt_tokens + sequence.output_tokens > self.profile.kv_tokens:
+                raise ValueError(f"the sequence cannot fit in {self.profile.kv_tokens} tokens of KV space")
+        if len(self.waiting) + len(sequences) > self._max_waiting:
+            raise OverflowError(f"more than {self._max_waiting} sequences would be waiting")
+        self._end_run_with_this_step(now_s)
+        for sequence in sequences:
+            sequence.submitted_s = now_s
+            self.waiting[sequence] = None
+        if self.next_event_s == inf:
+            self._schedule(now_s)
+
+    def advance(self, now_s: float) -> list[Event]:
+        """Run every step that ends by `now_s` (inf: until idle) and return what happened, in order."""
+        events: list[Event] = []
+        while (end_s := self.next_event_s) <= now_s and end_s != inf:
+            self._finish_run(end_s, events)
+            self._schedule(end_s)
+        self._catch_up(now_s)
+        return events
+
+    def abort(self, now_s: float, sequence: Sequence) -> None:
+        """Drop a sequence, with no event. One that has already ended is left alone."""
+        self._end_run_with_this_step(now_s)
+        self.waiting.pop(sequence, None)
+        if sequence in self.running:
+            self._stop(sequence)
+
+    def set_speed(self, now_s: float, speed: float) -> None:
+        """From the next step on, run `speed` times as fast as the profile says."""
+        if not speed > 0:
+            raise ValueError("speed must be above zero")
+        self._end_run_with_this_step(now_s)
+        self._run.speed = speed
+
+    @property
+    def next_step_s(self) -> float:
+        """When the step under way ends, for a caller that wants every token."""
+        return inf if self.next_event_s == inf else self._run.end_s(self._run.steps_done + 1)
+
+    def generated_tokens(self, sequence: Sequence) -> int:
+        if sequence.finish_step:
+            return sequence.output_tokens - (sequence.finish_step - self.steps)
+        return sequence.settled_output_tokens
+
+    def stats(self) -> Stats:
+        """The figures as of the latest time given."""
+        return Stats(
+            len(self.running),
+            len(self.waiting),
+            1 - self._cache.free_tokens / self.profile.kv_tokens,
+            self._prompt_tokens,
+            self._cached_tokens,
+            self._generation_tokens,
+            self._preemptions,
+        )
+
+    def _schedule(self, now_s: float) -> None:
+        cache = self._cache
+        preempted = cache.free_tokens < self._decoding
+        while cache.free_tokens < self._decoding:
+            self._preempt(next(reversed(self.running)))
+        decoding = self._decoding
+        budget = self.profile.chunk_tokens - decoding
+        prefilling = prefill_tokens = 0
+        pairs = 0.0
+        while prefill_tokens < budget:
+            sequence = self._half_prefilled or (
+                self._admit(now_s) if self.waiting and not preempted else None
+            )
+            if sequence is None:
+                break
+            left = sequence.prompt_tokens + sequence.settled_output_tokens - sequence.computed_tokens
+            chunk = min(left, budget - prefill_tokens)
+            prefilling += 1
+            prefill_tokens += chunk
+            pairs += chunk * (sequence.computed_tokens + chunk / 2)
+            sequence.computed_tokens += chunk
+            if sequence.block_hashes:
+                cache.publish(sequence, sequence.computed_tokens)
+            self._half_prefilled = sequence if chunk < left else None
+            if chunk == left:
+                self._last_chunks.append(sequence)
+        if not self.running:
+            self.next_event_s = inf
+            return
+        steps = 1
+        if not (prefilling or preempted):
+            # Decoding only takes space, so whoever is waiting now cannot get in before the next finish.
+            steps = min(self._finishes[0][0] - self.steps, cache.free_tokens // decoding)
+        run = self._run
+        run.begin(now_s, self.steps, steps, decoding, self._context_tokens, prefilling, prefill_tokens, pairs)
+        self.next_event_s = run.end_s(run.steps)
+
+    def _admit(self, now_s: float) -> Sequence | None:
+        if len(self.running) >= self.profile.max_seqs:
+            return None
+        sequence = next(iter(self.waiting))
+        tokens = sequence.prompt_tokens + sequence.settled_output_tokens
+        cached_tokens = self._cache.admit(sequence, tokens, spare_tokens=self._decoding)
+        if cached_tokens is None:
+            return None
+        del self.waiting[sequence]
+        self.running[sequence] = None
+        sequence.computed_tokens = cached_tokens
+        if not sequence.preemptions:
+            sequence.scheduled_s = now_s
+            sequence.cached_tokens = cached_tokens
+        return sequence
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self._stop(sequence)
+        sequence.preemptions += 1
+        self._preemptions += 1
+        self.waiting[sequence] = None
+        self.waiting.move_to_end(sequence, last=False)
+
+    def _stop(self, sequence: Sequence) -> None:
+        """Take a sequence out of the batch. Its entry in the heap, if any, goes stale."""
+        del self.running[sequence]
+        sequence.settled_output_tokens = self.generated_tokens(sequence)
+        tokens = sequence.prompt_tokens + sequence.settled_output_tokens
+        if sequence.finish_step:
+            sequence.finish_step = 0
+            self._decoding -= 1
+            self._context_tokens -= tokens
+            tokens -= 1  # its newest token has no KV yet
+        elif sequence is self._half_prefilled:
+            self._half_prefilled = None
+        elif sequence in self._last_chunks:
+            self._last_chunks.remove(sequence)
+        self._cache.release(sequence, tokens)
+
+    def _end_run_with_this_step(self, now_s: float) -> None:
+        if now_s > self.next_event_s:
+            raise ValueError(f"advance the engine first: it has steps that ended at {self.next_event_s} s")
+        run = self._run
+        if self._catch_up(now_s):
+            run.steps = run.steps_done + 1
+            self.next_event_s = run.end_s(run.steps)
+
+    def _catch_up(self, now_s: float) -> bool:
+        """Account for the run's steps that have ended. Returns whether more than one was left."""
+        run = self._run
+        if self.next_event_s == inf or run.steps - run.steps_done == 1:
+            return False
+        if steps := run.steps_over_by(now_s) - run.steps_done:
+            self._decode(steps)
+        return True
+
+    def _decode(self, steps: int) -> None:
+        run = self._run
+        if self._on_steps is not None:
+            seconds = run.end_s(run.steps_done + steps) - run.end_s(run.steps_done)
+            prefilled = sum(each.prompt_tokens - each.cached_tokens + 1 for each in self._last_chunks)
+            self._on_steps(steps, seconds, self._decoding, self._decoding + prefilled)
+        tokens = steps * self._decoding
+        run.steps_done += steps
+        self.steps += steps
+        self._context_tokens += tokens
+        self._generation_tokens += tokens
+        self._cache.grow(tokens)
+
+    def _finish_run(self, now_s: float, events: list[Event]) -> None:
+        self._decode(self._run.steps - self._run.steps_done)
+        if self._last_chunks:
+            prefilled, self._last_chunks = self._last_chunks, []
+            for sequence in prefilled:
+                self._end_prefill(now_s, sequence, events)
+        finishes = self._finishes
+        while finishes and (finishes[0][0] <= self.steps or finishes[0][0] != finishes[0][2].finish_step):
+            step, _, sequence = heapq.heappop(finishes)
+            if step == sequence.finish_step:
+                self._finish(now_s, sequence, events)
+        if len(finishes) > 2 * self.profile.max_seqs:
+            self._finishes = sorted(entry for entry in finishes if entry[0] == entry[2].finish_step)
+
+    def _end_prefill(self, now_s: float, sequence: Sequence, events: list[Event]) -> None:
+        if not sequence.settled_output_tokens:
+            sequence.first_token_s = now_s
+            self._prompt_tokens += sequence.prompt_tokens
+            self._cached_tokens += sequence.cached_tokens
+            events.append(Event("first-token", now_s, sequence))
+        if not sequence.output_tokens:
+            self._finish(now_s, sequence, events)
+            return
+        generated = sequence.settled_output_tokens + 1
+        self._generation_tokens += 1
+        self._decoding += 1
+        self._context_tokens += sequence.prompt_tokens + generated
+        self._decodes_begun += 1
+        sequence.finish_step = self.steps + sequence.output_tokens - generated
+        heapq.heappush(self._finishes, (sequence.finish_step, self._decodes_begun, sequence))
+
+    def _finish(self, now_s: float, sequence: Sequence, events: list[Event]) -> None:
+        self._stop(sequence)
+        sequence.finished = True
+        sequence.finished_s = now_s
+        events.append(Event("finish", now_s, sequence))

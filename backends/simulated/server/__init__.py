@@ -1,0 +1,1 @@
+"""vLLM's HTTP API around the simulated engine."""

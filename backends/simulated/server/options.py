@@ -1,0 +1,100 @@
+"""Everything that can be set on a simulated server."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from policies.profile import Profile
+
+# Qwen3-32B on two H100s, fitted to the sweeps published in NVIDIA's ai-dynamo/aiconfigurator.
+DEFAULT_PROFILE = Profile(
+    base_s=0.0147,
+    per_prefill_token_s=5.15e-5,
+    per_decode_seq_s=6.6e-5,
+    per_kv_token_s=4.16e-8,
+    per_attention_pair_s=3.8e-9,
+    kv_tokens=280_000,
+    max_seqs=256,
+    chunk_tokens=2048,
+)
+
+MetricNames = Literal["new", "old", "both", "none"]
+Reported = float | Sequence[float] | None  # one figure for all engines, one for each, or the truth
+
+FIXED_AT_START = frozenset(
+    {
+        "host",
+        "port",
+        "keep_alive_s",
+        "log_size",
+        "profile",
+        "engines",
+        "block_tokens",
+        "padding",
+        "jitter",
+        "seed",
+    }
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """All but those in `FIXED_AT_START` can be changed on a running server, with its `configure`."""
+
+    host: str = "127.0.0.1"
+    port: int = 0  # 0 takes a free one
+    keep_alive_s: float = 5.0
+    log_size: int = 1000  # the newest requests kept in `requests`
+
+    # The hardware.
+    profile: Profile = DEFAULT_PROFILE
+    engines: int = 1  # data parallel: each has the whole profile
+    block_tokens: int = 16
+    padding: bool = False  # round steps up to a TPU's compiled shapes
+    jitter: float = 0.0  # sigma of a log-normal factor on each step
+    seed: int = 0  # of the jitter
+    time_scale: float = 1.0  # real seconds for each modelled second; 0 answers at once
+    speed: float = 1.0  # 0.5 is twice as slow
+
+    # The model and vLLM's flags.
+    models: Sequence[str] = ("simulated",)
+    max_model_len: int = 32_768  # cut to the profile's KV space
+    natural_tokens: tuple[int, int] = (24, 96)  # the range of an answer's length when nothing limits it
+    api_key: str | None = None
+    prefix_caching: bool = True
+    prompt_tokens_details: bool = False
+    stream_interval: int = 1  # tokens in each chunk after the first
+    max_queued: int = 100_000  # unfinished sequences on an engine, beyond which requests get 503
+    tpu: bool = False  # refuse `seed` with sampling
+
+    # Other servers.
+    generic: bool = False  # not vLLM: nothing outside /v1, and a model list without `max_model_len`
+    owned_by: str | None = None  # by default "vllm", or "system" if generic
+    usage: bool = True  # False leaves usage out of every reply
+    strict_fields: bool = False  # refuse fields that OpenAI's API does not have
+
+    # What /metrics says.
+    metric_names: MetricNames = "new"
+    metrics_frozen: bool = False  # repeat the next scrape for as long as this is set
+    reported_running: Reported = None
+    reported_waiting: Reported = None
+    reported_kv_usage: Reported = None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.models, str):
+            raise ValueError("models must be a list of names")
+        for name in ("engines", "block_tokens", "max_model_len", "stream_interval", "speed"):
+            if not getattr(self, name) > 0:
+                raise ValueError(f"{name} must be above zero")
+        for name in ("time_scale", "jitter", "log_size"):
+            if not getattr(self, name) >= 0:
+                raise ValueError(f"{name} cannot be negative")
+        if not 1 <= self.natural_tokens[0] <= self.natural_tokens[1]:
+            raise ValueError("natural_tokens must be a range that starts at 1 or more")
+        for reported in (self.reported_running, self.reported_waiting, self.reported_kv_usage):
+            if isinstance(reported, Sequence) and len(reported) != self.engines:
+                raise ValueError(f"give one reported figure, or one for each of {self.engines} engines")
+
+    @property
+    def context_tokens(self) -> int:
+        return min(self.max_model_len, self.profile.kv_tokens)
