@@ -22,6 +22,7 @@ _OPENAI_FIELDS = "parallel_tool_calls store top_logprobs prompt_cache_key safety
 
 class Body(BaseModel, ABC):
     standard_fields: ClassVar[str] = ""  # all that a strict server accepts
+    ignored_fields: ClassVar[tuple[str, ...]] = ()  # inherited here, but unknown to vLLM on this route
 
     model: str | None = None
     request_id: str | None = None
@@ -36,8 +37,11 @@ class Body(BaseModel, ABC):
             fields = json.loads(request.body)
         except (ValueError, RecursionError) as error:
             raise malformed(f"JSON decode error: {error}", f"body.{getattr(error, 'pos', 0)}") from None
+        known = fields
+        if isinstance(fields, dict):
+            known = {name: value for name, value in fields.items() if name not in cls.ignored_fields}
         try:
-            body = cls.model_validate(fields)
+            body = cls.model_validate(known)
         except ValidationError as error:
             first = error.errors()[0]
             place = ".".join(["body", *map(str, first["loc"])])
@@ -128,6 +132,7 @@ class ResponsesBody(GenerationBody):
         "stream_options temperature top_p text reasoning truncation user include background prompt "
         "previous_response_id conversation"
     )
+    ignored_fields = ("n", "stream_options", "stream_interval", "min_tokens")
 
     input: str | list[Json]
     instructions: str | None = None
@@ -162,6 +167,7 @@ class MessagesBody(GenerationBody):
         f"{_TOOL_FIELDS}model messages max_tokens system stream temperature top_p top_k stop_sequences "
         "thinking output_config"
     )
+    ignored_fields = (*ResponsesBody.ignored_fields, "request_id", "priority", "seed", "ignore_eos")
 
     model: str
     messages: list[Json]

@@ -22,7 +22,7 @@ class Listener:
     def __init__(self, app: App) -> None:
         self._app = app
         self._state = ServerState()
-        self._state.default_headers = [(b"server", b"uvicorn")]
+        self._state.default_headers = [(b"server", b"uvicorn"), (b"vary", b"Origin")]
         self._config = uvicorn.Config(
             app,
             interface="asgi3",

@@ -143,8 +143,13 @@ class CompletionReply(_ChoicesReply):
     running_usage_extras = nulls("")
 
     def _whole_choice(self, index: int, answer: Answer) -> Json:
-        choice = self._chunk_choice(index, answer.text(), answer.finish_reason)
-        return choice | nulls("prompt_logprobs routed_experts")
+        choice = {
+            "index": index,
+            "text": answer.text(),
+            "logprobs": None,
+            "finish_reason": answer.finish_reason,
+        }
+        return choice | nulls("stop_reason token_ids prompt_logprobs prompt_token_ids routed_experts")
 
     def _chunk_choice(self, index: int, text: str, finish_reason: FinishReason | None) -> Json:
         return {

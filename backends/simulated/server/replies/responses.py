@@ -9,17 +9,13 @@ from backends.simulated.server.jobs import Job
 from backends.simulated.server.replies.base import StreamableReply, Usage, named_event, nulls
 from backends.simulated.server.text import FinishReason
 
-_UNSET = nulls(
-    "metadata max_tool_calls previous_response_id prompt reasoning text top_logprobs user "
-    "kv_transfer_params ec_transfer_params input_messages output_messages"
-)
-
 
 class ResponsesReply(StreamableReply):
     reports_engine_errors = False
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
+        self._id = job.body.request_id or f"resp_{secrets.token_hex(8)}"  # this route ignores X-Request-Id
         self._sequence_numbers = count()
         self._item_id = f"msg_{secrets.token_hex(8)}"
         self._place = {"content_index": 0, "item_id": self._item_id, "output_index": 0}
@@ -99,10 +95,11 @@ class ResponsesReply(StreamableReply):
         job, body = self.job, self.job.body
         assert isinstance(body, ResponsesBody)
         return {
-            "id": body.request_id or f"resp_{job.id}",
+            "id": self._id,
             "created_at": job.created,
             "incomplete_details": None,
             "instructions": body.instructions,
+            "metadata": None,
             "model": job.model,
             "object": "response",
             "output": [],
@@ -113,13 +110,16 @@ class ResponsesReply(StreamableReply):
             "top_p": 1.0,
             "background": False,
             "max_output_tokens": job.max_tokens,
+            **nulls("max_tool_calls previous_response_id prompt reasoning"),
             "service_tier": "auto",
             "status": "in_progress",
+            **nulls("text top_logprobs"),
             "truncation": "disabled",
             **self._usage_field(None),
+            "user": None,
             "presence_penalty": 0.0,
             "frequency_penalty": 0.0,
-            **_UNSET,
+            **nulls("kv_transfer_params ec_transfer_params input_messages output_messages"),
         }
 
 
