@@ -1,0 +1,29 @@
+import re
+from pathlib import Path
+
+from backends.catalog.hardware import HARDWARE
+from backends.catalog.profiles import PROFILES
+from gateway.config.loader import config_warnings
+from gateway.config.problems import outline_of
+from gateway.config.profiles import ProfileFields
+from gateway.config.schema import Config
+
+DOCS = Path(__file__).parents[3] / "docs"
+
+
+def test_the_example_loads_without_warnings(load, monkeypatch):
+    example = re.search(r"```yaml\n(.*?)```", (DOCS / "configuration.md").read_text(), re.DOTALL)[1]
+    for name in re.findall(r"\$\{(\w+)\}", example):
+        monkeypatch.setenv(name, name.lower())
+    assert config_warnings(load(example)) == []
+
+
+def test_every_key_is_documented():
+    documented = set(re.findall(r"`(?:\w+\.)?(\w+)`", (DOCS / "configuration.md").read_text()))
+    sections = [keys for path, keys in outline_of(Config).items() if path != ("listen",)]
+    assert set(ProfileFields.model_fields).union(*sections) - documented == set()
+
+
+def test_every_catalog_name_is_documented():
+    documented = set(re.findall(r"`([\w.-]+)`", (DOCS / "catalog.md").read_text()))
+    assert {*HARDWARE, *PROFILES} - documented == set()
