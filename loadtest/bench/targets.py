@@ -7,13 +7,14 @@ import sys
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 from sqlalchemy import func, select
 
 from gateway.ledger import schema
 from gateway.ledger.database import Database
+from gateway.ledger.errors import LedgerError
 from loadtest.bench import BenchError
 from loadtest.bench.client import Endpoint
 from loadtest.bench.processes import free_ports, running
@@ -93,7 +94,8 @@ class Farebox(Target):
         with closing(Database(self._folder / "data")) as database:
             while time.monotonic() < deadline_s:
                 await asyncio.sleep(_POLL_S)
-                with database.reading() as connection:
+                # Just after the start, the writer may not have made the tables yet.
+                with suppress(LedgerError), database.reading() as connection:
                     if (connection.scalar(stored) or 0) >= requests and not connection.scalar(unsettled):
                         return
         raise BenchError(
