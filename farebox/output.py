@@ -7,6 +7,10 @@ import sys
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain, islice
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from gateway.reports.wording import Block
 
 Row = Mapping[str, object]
 
@@ -64,6 +68,19 @@ def print_fields(fields: Iterable[tuple[str, object]]) -> None:
     width = max((len(label) for label, _ in pairs), default=0)
     for label, value in pairs:
         print(f"  {label:<{width}}  {_table_cell(value)}")
+
+
+def print_blocks(blocks: Iterable["Block"]) -> None:
+    """Print a report or an explanation as `gateway.reports.wording` lays it out."""
+    from gateway.reports.wording import Table
+
+    for block in blocks:
+        if isinstance(block, str):
+            print_text(block)
+        elif isinstance(block, Table):
+            print_table(block.headings, block.rows)
+        else:
+            print_fields(block.pairs)
 
 
 def print_text(text: str = "") -> None:

@@ -11,5 +11,9 @@ class LedgerError(FareboxError):
     """The ledger cannot be read or brought up to date."""
 
 
-class NewerFormatError(LedgerError):
-    """A later release wrote this journal or database. It is left as it is."""
+class NewerJournalError(LedgerError):
+    """A later release wrote this journal. It is left as it is."""
+
+
+class NewerSchemaError(LedgerError):
+    """A later release has migrated this database. It is left as it is."""

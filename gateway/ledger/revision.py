@@ -5,7 +5,7 @@ import sqlite3
 from pathlib import Path
 
 from gateway.ledger import layout
-from gateway.ledger.errors import LedgerError, NewerFormatError
+from gateway.ledger.errors import LedgerError, NewerSchemaError
 
 # The last migration. Revisions are numbered, so that a release can tell a newer one from its own.
 SCHEMA_REVISION = "0001"
@@ -13,7 +13,7 @@ SCHEMA_REVISION = "0001"
 
 def refuse_newer(revision: str | None, where: Path) -> None:
     if revision is not None and revision > SCHEMA_REVISION:
-        raise NewerFormatError(
+        raise NewerSchemaError(
             f"the ledger {where} has schema {revision}, newer than this release's {SCHEMA_REVISION}; "
             "upgrade Farebox"
         )

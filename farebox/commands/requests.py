@@ -1,0 +1,65 @@
+"""`farebox requests`."""
+
+import sys
+from enum import StrEnum
+from itertools import chain, islice
+from typing import Annotated
+
+import typer
+
+from farebox import output
+from farebox.ledger_options import (
+    MonthOption,
+    SinceOption,
+    TenantOption,
+    UntilOption,
+    ZoneOption,
+    find_data_dir,
+)
+from farebox.options import ConfigOption
+
+
+class RowFormat(StrEnum):
+    table = "table"
+    json = "json"
+    csv = "csv"
+    jsonl = "jsonl"
+
+
+def requests(
+    month: MonthOption = None,
+    since: SinceOption = None,
+    until: UntilOption = None,
+    tz: ZoneOption = "UTC",
+    tenant: TenantOption = None,
+    model: Annotated[str | None, typer.Option(metavar="NAME", help="Only this model.")] = None,
+    backend: Annotated[str | None, typer.Option(metavar="NAME", help="Only those that ended here.")] = None,
+    outcome: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Only ok, cancelled, error, rejected or interrupted.")
+    ] = None,
+    newest_first: Annotated[bool, typer.Option("--newest-first", help="Start with the latest.")] = False,
+    limit: Annotated[int | None, typer.Option(min=1, metavar="N", help="Stop after this many rows.")] = None,
+    output_format: Annotated[
+        RowFormat, typer.Option("--format", help="How to print the data.")
+    ] = RowFormat.table,
+    config: ConfigOption = None,
+) -> None:
+    """List the ledger's requests, oldest first, each with its fare and cost."""
+    from gateway.reports import ROW_KEYS, RowFilter, parse_period, request_rows
+    from gateway.reports.wording import REQUEST_HEADINGS, request_cells
+
+    period = parse_period(month=month, since=since, until=until, tz=tz)
+    only = RowFilter(model=model, backend=backend, outcome=outcome)
+    found = request_rows(
+        find_data_dir(config), period=period, tenant=tenant, only=only, newest_first=newest_first
+    )
+    first = list(islice(found, 1))  # a ledger that cannot be read fails here, before anything is printed
+    rows = islice(chain(first, found), min(limit or sys.maxsize, sys.maxsize))
+    if output_format is RowFormat.json:
+        output.print_json_array(rows)
+    elif output_format is RowFormat.jsonl:
+        output.print_json_lines(rows)
+    elif output_format is RowFormat.csv:
+        output.print_csv(ROW_KEYS, rows)
+    else:
+        output.print_table(REQUEST_HEADINGS, map(request_cells, rows))

@@ -1,0 +1,64 @@
+"""What the database knows of each gateway process."""
+
+from dataclasses import asdict, dataclass
+
+from sqlalchemy import Connection, bindparam, func, select
+
+from gateway.ledger import bulk
+from gateway.ledger.records import SEQUENCE_BITS, request_key
+from gateway.ledger.schema import boots
+
+_BY_ID = select(boots).where(boots.c.boot_id == bindparam("boot_id"))
+_UNCLOSED = select(boots).where(~boots.c.closed)
+_GAP_BOUNDS = select(
+    select(func.max(boots.c.last_beat_us))
+    .where(boots.c.first_beat_us < bindparam("start"))
+    .scalar_subquery(),
+    select(func.min(boots.c.first_beat_us)).where(boots.c.last_beat_us > bindparam("end")).scalar_subquery(),
+)
+
+
+@dataclass
+class Boot:
+    """A row of `boots`."""
+
+    number: int
+    boot_id: str
+    segment: int = 1
+    segment_offset: int = 0
+    highest_sequence: int = -1
+    first_beat_us: int | None = None
+    last_beat_us: int | None = None
+    last_beat: bytes | None = None
+    closed: bool = False
+
+    @property
+    def key_range(self) -> tuple[int, int]:
+        """The lowest and highest key that a request of this process can have."""
+        return request_key(self.number, 0), request_key(self.number, (1 << SEQUENCE_BITS) - 1)
+
+
+def find_boot(connection: Connection, boot_id: str) -> Boot | None:
+    row = connection.execute(_BY_ID, {"boot_id": boot_id}).first()
+    return Boot(*row) if row else None
+
+
+def new_boot(connection: Connection, boot_id: str) -> Boot:
+    return Boot((connection.scalar(select(func.max(boots.c.number))) or 0) + 1, boot_id)
+
+
+def save_boot(connection: Connection, boot: Boot) -> None:
+    bulk.insert_or_replace(connection, boots, [tuple(asdict(boot).values())])
+
+
+def unclosed_boots(connection: Connection) -> list[Boot]:
+    return [Boot(*row) for row in connection.execute(_UNCLOSED)]
+
+
+def widen_over_gaps(connection: Connection, start_us: int, end_us: int) -> tuple[int, int]:
+    """Move each end that lies in or at a gap between gateways' lives to the far side of that gap."""
+    before_us, after_us = connection.execute(_GAP_BOUNDS, {"start": start_us, "end": end_us}).one()
+    return (
+        start_us if before_us is None else min(start_us, before_us),
+        end_us if after_us is None else max(end_us, after_us),
+    )

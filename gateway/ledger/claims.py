@@ -1,0 +1,104 @@
+"""Turning attempts into claims on rent, and filing them so that those of any slice are quick to find."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+
+import msgspec
+from sqlalchemy import Connection, bindparam, func, select
+
+from gateway.ledger import bulk
+from gateway.ledger.accounts import FAILED, Account
+from gateway.ledger.boots import Boot
+from gateway.ledger.grid import MINUTE_US, SLICE_US, ceil_to, floor_to
+from gateway.ledger.records import bears_cost, request_key
+from gateway.ledger.schema import claim_blocks
+from gateway.ledger.settlement import Claim
+from gateway.ledger.unsettled import mark_unsettled
+from gateway.ledger.usage import Group
+
+_decode_block = msgspec.msgpack.Decoder(list[Claim]).decode
+
+_BLOCK = claim_blocks.c
+_OVERLAPS = (
+    (_BLOCK.backend == bindparam("backend"))
+    & (_BLOCK.start_us < bindparam("end"))
+    & (_BLOCK.end_us > bindparam("start"))
+)
+_FIRST_MINUTE = select(func.min(_BLOCK.minute_us)).where(
+    _OVERLAPS, _BLOCK.minute_us >= bindparam("minute"), _BLOCK.minute_us < bindparam("end")
+)
+_IN_MINUTE = (
+    select(_BLOCK.start_us, _BLOCK.claims)
+    .where(_OVERLAPS, _BLOCK.minute_us == bindparam("minute"))
+    .order_by(_BLOCK.start_us)
+)
+
+
+def claims_by_backend(
+    boot: Boot, groups: Iterable[Group], account_numbers: Mapping[Account, int]
+) -> dict[str, list[Claim]]:
+    claims: defaultdict[str, list[Claim]] = defaultdict(list)
+    boot_id, first_key = boot.boot_id, request_key(boot.number, 0)
+    for group in groups:
+        account = account_numbers[group.account]
+        for request in group.requests:
+            for attempt in request.attempts:
+                claims[attempt.backend].append(
+                    Claim(
+                        attempt.start_us,
+                        attempt.start_us + attempt.duration_us,
+                        attempt.work_ns,
+                        attempt.charge_nano,
+                        boot_id,
+                        first_key + request.sequence,
+                        account if bears_cost(attempt) else FAILED,
+                    )
+                )
+    return claims
+
+
+def store_claims(connection: Connection, backend: str, claims: Iterable[Claim]) -> None:
+    # Brief claims are kept apart from long ones, or reading a slice would decode its whole minute.
+    brief: defaultdict[int, list[Claim]] = defaultdict(list)
+    lasting: defaultdict[int, list[Claim]] = defaultdict(list)
+    for claim in claims:
+        slice_us = claim.start_us - claim.start_us % SLICE_US
+        if claim.end_us <= slice_us + SLICE_US:
+            brief[slice_us].append(claim)
+        else:
+            for minute_us in range(floor_to(slice_us, MINUTE_US), claim.end_us, MINUTE_US):
+                lasting[minute_us].append(claim)
+
+    blocks = [(slice_us, slice_us + SLICE_US, members) for slice_us, members in brief.items()]
+    for minute_us, members in lasting.items():
+        start_us = floor_to(min(claim.start_us for claim in members), SLICE_US)
+        end_us = ceil_to(max(claim.end_us for claim in members), SLICE_US)
+        blocks.append((max(start_us, minute_us), min(end_us, minute_us + MINUTE_US), members))
+    rows = [
+        (backend, floor_to(start_us, MINUTE_US), start_us, end_us, msgspec.msgpack.encode(members))
+        for start_us, end_us, members in blocks
+    ]
+    bulk.insert(connection, claim_blocks, rows)
+    mark_unsettled(connection, [backend], min(row[2] for row in rows), max(row[3] for row in rows))
+
+
+def load_claims(
+    connection: Connection, backend: str, start_us: int, end_us: int, enough: int
+) -> tuple[list[Claim], int]:
+    """The claims from `start_us` on, and the slice boundary up to which they are complete.
+
+    That is the end of the first minute with any, or sooner once there are `enough`, and at least one slice.
+    """
+    window = {"backend": backend, "start": start_us, "end": end_us}
+    minute_us = connection.scalar(_FIRST_MINUTE, {**window, "minute": floor_to(start_us, MINUTE_US)})
+    if minute_us is None:
+        return [], end_us
+    claims: list[Claim] = []
+    complete_us = start_us
+    with connection.execute(_IN_MINUTE, {**window, "minute": minute_us}) as blocks:
+        for block_start_us, block in blocks:
+            if block_start_us > complete_us and len(claims) >= enough:
+                return claims, block_start_us
+            complete_us = max(complete_us, block_start_us)
+            claims += _decode_block(block)
+    return claims, min(end_us, minute_us + MINUTE_US)

@@ -1,0 +1,106 @@
+"""Storing heartbeats as rent periods and counter increases, and reading rent back."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import msgspec
+from sqlalchemy import Connection, bindparam, select
+
+from gateway.ledger import bulk
+from gateway.ledger.boots import Boot, widen_over_gaps
+from gateway.ledger.facts import Heartbeat
+from gateway.ledger.grid import ROLLUP_US, floor_to
+from gateway.ledger.rent import RentPeriod, RentSpan, rent_spans
+from gateway.ledger.schema import boots, counted_tokens, rent_periods
+from gateway.ledger.unsettled import mark_unsettled
+
+_MAX_COUNTER_RISE = 1 << 40
+
+_PERIOD = [rent_periods.c[name] for name in RentPeriod._fields]
+_TOUCHES = (rent_periods.c.end_us >= bindparam("start")) & (rent_periods.c.start_us <= bindparam("end"))
+_LISTED = select(rent_periods.c.backend, *_PERIOD).where(
+    rent_periods.c.end_us == bindparam("end"),
+    rent_periods.c.boot + 0 == bindparam("boot"),  # the sum steers the planner to the index on the end
+    rent_periods.c.still_listed,
+)
+_BACKENDS = select(rent_periods.c.backend).where(_TOUCHES).distinct()
+_PERIODS = select(*_PERIOD).where(_TOUCHES, rent_periods.c.backend == bindparam("backend"))
+_LIFETIMES = select(boots.c.first_beat_us, boots.c.last_beat_us).where(
+    boots.c.last_beat_us >= bindparam("start"), boots.c.first_beat_us <= bindparam("end")
+)
+
+
+def store_heartbeats(connection: Connection, boot: Boot, heartbeats: Sequence[Heartbeat]) -> None:
+    """Also moves the boot's beats on; the caller saves it."""
+    if not heartbeats:
+        return
+    start_us = time_us = heartbeats[0].time_us if boot.last_beat_us is None else boot.last_beat_us
+    for heartbeat in heartbeats:
+        time_us = heartbeat.time_us = max(time_us, heartbeat.time_us)  # the clock may have been set back
+
+    _extend_periods(connection, boot, heartbeats)
+    _add_counter_rises(connection, boot, heartbeats)
+    # A gap next to these heartbeats has changed for every backend, not only for those that they list.
+    low_us, high_us = widen_over_gaps(connection, start_us, time_us)
+    backends = connection.scalars(_BACKENDS, {"start": low_us, "end": high_us}).all()
+    mark_unsettled(connection, backends, low_us, high_us)
+
+    if boot.first_beat_us is None:
+        boot.first_beat_us = start_us
+    boot.last_beat_us, boot.last_beat = time_us, msgspec.msgpack.encode(heartbeats[-1])
+
+
+def load_rent(connection: Connection, backend: str, start_us: int, end_us: int) -> list[RentSpan]:
+    """A backend's rent between two times."""
+    low_us, high_us = widen_over_gaps(connection, start_us, end_us)
+    window = {"start": low_us, "end": high_us}
+    periods = [RentPeriod(*row) for row in connection.execute(_PERIODS, {**window, "backend": backend})]
+    lifetimes = [(first_us, last_us) for first_us, last_us in connection.execute(_LIFETIMES, window)]
+    spans = (span.within(start_us, end_us) for span in rent_spans(periods, lifetimes))
+    return [span for span in spans if span.start_us < span.end_us]
+
+
+def _extend_periods(connection: Connection, boot: Boot, heartbeats: Sequence[Heartbeat]) -> None:
+    rows = connection.execute(_LISTED, {"boot": boot.number, "end": boot.last_beat_us})
+    listed = {backend: RentPeriod(*period) for backend, *period in rows}
+    changed: dict[tuple[str, int], RentPeriod] = {}
+    for heartbeat in heartbeats:
+        time_us = heartbeat.time_us
+        states = {beat.name: (beat.rent_nano_per_hour, beat.available) for beat in heartbeat.backends}
+        for backend, period in list(listed.items()):
+            if states.get(backend) != (period.rent_nano_per_hour, period.available):
+                changed[backend, period.start_us] = period._replace(end_us=time_us, still_listed=False)
+                del listed[backend]
+        for backend in states.keys() - listed.keys():
+            listed[backend] = RentPeriod(time_us, time_us, *states[backend], still_listed=True)
+    for backend, period in listed.items():
+        changed[backend, period.start_us] = period._replace(end_us=heartbeats[-1].time_us)
+    bulk.insert_or_replace(
+        connection, rent_periods, [(boot.number, name, *period) for (name, _), period in changed.items()]
+    )
+
+
+def _add_counter_rises(connection: Connection, boot: Boot, heartbeats: Sequence[Heartbeat]) -> None:
+    rises: defaultdict[tuple[int, str], list[int]] = defaultdict(lambda: [0, 0])
+    previous = msgspec.msgpack.decode(boot.last_beat, type=Heartbeat) if boot.last_beat else heartbeats[0]
+    for heartbeat in heartbeats:
+        earlier = {beat.name: beat for beat in previous.backends}
+        for beat in heartbeat.backends:
+            before = earlier.get(beat.name, beat)
+            input_tokens = _rise(before.prompt_tokens_total, beat.prompt_tokens_total)
+            output_tokens = _rise(before.generation_tokens_total, beat.generation_tokens_total)
+            if input_tokens or output_tokens:
+                rise = rises[floor_to(heartbeat.time_us, ROLLUP_US), beat.name]
+                rise[0] += input_tokens
+                rise[1] += output_tokens
+        previous = heartbeat
+    bulk.insert_or_add(
+        connection, counted_tokens, [(*key, boot.number, *rise) for key, rise in rises.items()]
+    )
+
+
+def _rise(before: int | None, after: int | None) -> int:
+    """Zero across a restart of vLLM or a missing reading, where the true rise is unknown."""
+    if before is None or after is None or not 0 < after - before < _MAX_COUNTER_RISE:
+        return 0
+    return after - before

@@ -1,0 +1,135 @@
+"""Moving facts from a journal to the database.
+
+- A batch and the journal position after it are committed together, so each fact takes effect once,
+  whoever stores it and whenever they are killed.
+- A segment is deleted only after that commit; one that held damage is moved aside instead.
+- A request becomes `interrupted` only when its process's lock is free and its whole journal is stored.
+"""
+
+import contextlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+from sqlalchemy import Connection, bindparam, select
+
+from gateway.ledger import bulk, layout, open_requests, schema
+from gateway.ledger.boots import Boot, find_boot, new_boot, save_boot
+from gateway.ledger.bypass import store_explained_tokens
+from gateway.ledger.claims import claims_by_backend, store_claims
+from gateway.ledger.database import Database
+from gateway.ledger.errors import LedgerError
+from gateway.ledger.facts import Request
+from gateway.ledger.heartbeats import store_heartbeats
+from gateway.ledger.journal_reader import Batch, Damage, Position, read_batch
+from gateway.ledger.records import request_key, supersedes
+from gateway.ledger.usage import group_requests, number_accounts, usage_of
+
+_KEY = schema.requests.c.request_key
+_STORED_KEYS = select(_KEY).where(_KEY.in_(bindparam("keys", expanding=True)))
+
+
+class Progress(NamedTuple):
+    is_last: bool  # the journal has no more for now
+    had_news: bool  # anything but a running process's heartbeats
+    damage: Sequence[Damage]
+
+
+def ingest_batch(database: Database, journal_dir: Path) -> Progress:
+    with database.writing() as connection:
+        writer_is_gone = not layout.is_being_written(journal_dir)  # before reading: it may write, then die
+        boot = find_boot(connection, journal_dir.name) or new_boot(connection, journal_dir.name)
+        start = Position(boot.segment, boot.segment_offset)
+        batch = read_batch(journal_dir, start, writer_is_gone=writer_is_gone)
+        _store_batch(connection, boot, batch)
+        if writer_is_gone and batch.is_last:
+            _close(connection, boot)
+        if batch.end != start or boot.closed:
+            save_boot(connection, boot)
+        moved_on = boot.closed or batch.end.segment != start.segment
+        damaged = _damaged_segments(connection, boot) if moved_on else None
+    if damaged is not None:
+        try:
+            _clear_stored(database.data_dir, journal_dir, boot, damaged)
+        except OSError as error:
+            raise LedgerError(f"cannot clear the stored journal {journal_dir}: {error.strerror}") from error
+    return Progress(batch.is_last, bool(batch.requests) or boot.closed, batch.damage)
+
+
+def _store_batch(connection: Connection, boot: Boot, batch: Batch) -> None:
+    tariffs = {fact.version: msgspec.msgpack.encode(fact) for fact in batch.tariffs}
+    bulk.insert_or_replace(connection, schema.tariffs, [(boot.number, *item) for item in tariffs.items()])
+    bulk.insert_or_replace(connection, schema.journal_damage, [(boot.number, *one) for one in batch.damage])
+    store_heartbeats(connection, boot, batch.heartbeats)
+    if batch.requests:
+        highest_sequence = max(batch.requests)
+        _reconcile(connection, boot, batch.requests)
+        records = batch.requests.values()
+        open_requests.save_open(connection, boot, [one for one in records if one[0].outcome == "interrupted"])
+        _store_ended(connection, boot, [one for one in records if one[0].outcome != "interrupted"])
+        boot.highest_sequence = max(boot.highest_sequence, highest_sequence)
+    boot.segment, boot.segment_offset = batch.end
+
+
+def _reconcile(connection: Connection, boot: Boot, records: dict[int, tuple[Request, bytearray]]) -> None:
+    """Of requests that earlier batches may have seen, drop whichever record no longer holds."""
+    seen = {sequence for sequence in records if sequence <= boot.highest_sequence}
+    superseded = []
+    for held in open_requests.load_open(connection, boot, seen):
+        seen.remove(held.sequence)
+        if supersedes(records[held.sequence][0], held):
+            superseded.append(held.sequence)
+        else:
+            del records[held.sequence]
+    open_requests.delete_open(connection, boot, superseded)
+    first_key = request_key(boot.number, 0)
+    for keys in bulk.in_lists(first_key + sequence for sequence in seen):
+        for key in connection.scalars(_STORED_KEYS, {"keys": keys}):
+            del records[key - first_key]
+
+
+def _store_ended(
+    connection: Connection, boot: Boot, records: Sequence[tuple[Request, bytes | bytearray]]
+) -> None:
+    first_key = request_key(boot.number, 0)
+    rows = [(first_key + one.sequence, one.start_us, one.tenant, payload) for one, payload in records]
+    bulk.insert(connection, schema.requests, rows)
+
+    requests = [request for request, _ in records]
+    groups = group_requests(requests)
+    numbers = number_accounts(connection, {group.account for group in groups})
+    usage = [(one.rollup_us, one.backend, numbers[one.account], *usage_of(one.requests)) for one in groups]
+    bulk.insert_or_add(connection, schema.usage_rollups, usage)
+    store_explained_tokens(connection, requests)
+    for backend, claims in claims_by_backend(boot, groups, numbers).items():
+        store_claims(connection, backend, claims)
+
+
+def _close(connection: Connection, boot: Boot) -> None:
+    interrupted = open_requests.load_cut_short(connection, boot)
+    open_requests.delete_open(connection, boot, [request.sequence for request in interrupted])
+    _store_ended(connection, boot, [(request, msgspec.msgpack.encode(request)) for request in interrupted])
+    boot.closed = True
+
+
+def _damaged_segments(connection: Connection, boot: Boot) -> set[int]:
+    damage = schema.journal_damage.c
+    return set(connection.scalars(select(damage.segment).where(damage.boot == boot.number).distinct()))
+
+
+def _clear_stored(data_dir: Path, journal_dir: Path, boot: Boot, damaged: set[int]) -> None:
+    """Another process may be doing the same, so a file that has already gone is no error."""
+    for number in layout.segment_numbers(journal_dir):
+        if boot.closed or number < boot.segment:
+            path = layout.segment_path(journal_dir, number)
+            with contextlib.suppress(FileNotFoundError):
+                if number in damaged:
+                    layout.damaged_path(data_dir).mkdir(layout.PRIVATE_DIRECTORY, exist_ok=True)
+                    path.rename(layout.damaged_path(data_dir) / f"{boot.boot_id}-{path.name}")
+                else:
+                    path.unlink()
+    if boot.closed:
+        (journal_dir / layout.LOCK_NAME).unlink(missing_ok=True)
+        with contextlib.suppress(OSError):  # gone, or holding a file that is not ours
+            journal_dir.rmdir()

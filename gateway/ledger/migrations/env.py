@@ -1,0 +1,7 @@
+"""Alembic runs this file. The connection comes from `upgrade`, already in a transaction."""
+
+from alembic import context
+
+context.configure(connection=context.config.attributes["connection"], transactional_ddl=True)
+with context.begin_transaction():
+    context.run_migrations()

@@ -1,0 +1,178 @@
+"""The database's tables. A change here needs a migration, and a new `SCHEMA_REVISION`.
+
+Times are UTC microseconds, money is nano-dollars, and blobs are MessagePack. No row refers to the config,
+so nothing done later to a key, tenant or price can change history.
+"""
+
+from typing import Any
+
+from sqlalchemy import BigInteger, Boolean, Column, Index, Integer, LargeBinary, MetaData, Table, Text
+from sqlalchemy.types import TypeEngine
+
+metadata = MetaData()
+
+# In SQLite only a key declared INTEGER is the row id, which needs no index of its own.
+_INT = BigInteger().with_variant(Integer(), "sqlite")
+
+
+def _key(name: str, kind: TypeEngine[Any] = _INT) -> Column[Any]:
+    return Column(name, kind, primary_key=True, autoincrement=False)
+
+
+def _column(name: str, kind: TypeEngine[Any] = _INT, *, nullable: bool = False) -> Column[Any]:
+    return Column(name, kind, nullable=nullable)
+
+
+# Facts.
+
+boots = Table(
+    "boots",
+    metadata,
+    _key("number"),
+    _column("boot_id", Text()),
+    _column("segment"),  # with the offset: how far its journal is stored
+    _column("segment_offset"),
+    _column("highest_sequence"),
+    _column("first_beat_us", nullable=True),
+    _column("last_beat_us", nullable=True),
+    _column("last_beat", LargeBinary(), nullable=True),
+    _column("closed", Boolean()),  # the process is gone and all of its journal is stored
+    Index("boots_by_id", "boot_id", unique=True),
+)
+
+requests = Table(
+    "requests",
+    metadata,
+    _key("request_key"),
+    _column("start_us"),
+    _column("tenant", Text()),
+    _column("record", LargeBinary()),
+    Index("requests_by_start", "start_us"),
+)
+
+# Requests whose end has not been seen, of processes that may still be running.
+open_requests = Table(
+    "open_requests",
+    metadata,
+    _key("request_key"),
+    _column("start_us"),
+    _column("only_backend", Text(), nullable=True),  # null if it has tried several
+    _column("record", LargeBinary()),
+)
+
+tariffs = Table("tariffs", metadata, _key("boot"), _key("version"), _column("record", LargeBinary()))
+
+rent_periods = Table(
+    "rent_periods",
+    metadata,
+    _key("boot"),
+    _key("backend", Text()),
+    _key("start_us"),
+    _column("end_us"),
+    _column("rent_nano_per_hour"),
+    _column("available", Boolean()),
+    _column("still_listed", Boolean()),
+    Index("rent_periods_by_end", "end_us"),
+)
+
+# How far vLLM's own counters rose, as each process saw it.
+counted_tokens = Table(
+    "counted_tokens",
+    metadata,
+    _key("rollup_us"),
+    _key("backend", Text()),
+    _key("boot"),
+    _column("input_tokens"),
+    _column("output_tokens"),
+)
+
+journal_damage = Table(
+    "journal_damage", metadata, _key("boot"), _key("segment"), _key("segment_offset"), _column("size_bytes")
+)
+
+# Derived as requests are stored.
+
+accounts = Table(
+    "accounts",
+    metadata,
+    _key("number"),
+    _column("tenant", Text()),
+    _column("model", Text()),
+    _column("request_class", Text()),
+    Index("accounts_by_name", "tenant", "model", "request_class", unique=True),
+)
+
+usage_rollups = Table(
+    "usage_rollups",
+    metadata,
+    _key("rollup_us"),
+    _key("backend", Text()),
+    _key("account"),
+    _column("requests"),
+    _column("failed_requests"),
+    _column("estimated_requests"),
+    _column("input_tokens"),
+    _column("cached_tokens"),
+    _column("output_tokens"),
+    _column("fare_nano"),
+    _column("estimated_fare_nano"),
+    sqlite_with_rowid=False,
+)
+
+# The most that the gateway's own attempts can have added to vLLM's counters.
+explained_tokens = Table(
+    "explained_tokens",
+    metadata,
+    _key("rollup_us"),
+    _key("backend", Text()),
+    _key("carried_in", Boolean()),  # of attempts that started in an earlier rollup
+    _column("input_tokens"),
+    _column("output_tokens"),
+)
+
+# Settlement's input. A claim is in one block of each minute that it touches.
+claim_blocks = Table(
+    "claim_blocks",
+    metadata,
+    _column("backend", Text()),
+    _column("minute_us"),
+    _column("start_us"),  # with the end: the slices of that minute that its claims touch
+    _column("end_us"),
+    _column("claims", LargeBinary()),
+    Index("claim_blocks_by_time", "backend", "minute_us", "start_us", "end_us"),
+)
+
+unsettled = Table(
+    "unsettled",
+    metadata,
+    _key("backend", Text()),
+    _key("start_us"),
+    _column("end_us"),
+    _column("drafted_until_us"),
+)
+
+# Derived by settlement.
+
+# What each slice, or unused stretch within a rollup, has added to the two tables after this one.
+slices = Table(
+    "slices",
+    metadata,
+    _key("backend", Text()),
+    _key("start_us"),
+    _column("end_us"),
+    _column("totals", LargeBinary()),
+    _column("request_costs", LargeBinary(), nullable=True),  # null for an unused stretch
+)
+
+cost_rollups = Table(
+    "cost_rollups",
+    metadata,
+    _key("rollup_us"),
+    _key("backend", Text()),
+    _key("account"),
+    _column("rent_nano"),
+    _column("charges_nano"),
+    sqlite_with_rowid=False,
+)
+
+request_costs = Table("request_costs", metadata, _key("request_key"), _column("cost_nano"))

@@ -1,0 +1,133 @@
+"""Storing settled slices. Each row remembers what it added to the totals, so a new one can take its place."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import msgspec
+from sqlalchemy import Connection, bindparam, delete, select
+
+from gateway.ledger import bulk
+from gateway.ledger.grid import ROLLUP_US, floor_to
+from gateway.ledger.heartbeats import load_rent
+from gateway.ledger.schema import cost_rollups, request_costs, slices
+from gateway.ledger.settlement import Claim, Settled, settle_unused, settle_used
+
+Totals = tuple[dict[int, int], dict[int, int]]  # rent and charges, by account
+
+_decode_totals = msgspec.msgpack.Decoder(Totals).decode
+_decode_costs = msgspec.msgpack.Decoder(dict[int, int]).decode
+
+_OF_BACKEND = slices.c.backend == bindparam("name")
+_STARTS_WITHIN = (slices.c.start_us >= bindparam("start")) & (slices.c.start_us < bindparam("end"))
+_LAST_BEFORE = (
+    select(slices.c.start_us, slices.c.end_us, slices.c.request_costs.is_(None))
+    .where(_OF_BACKEND, _STARTS_WITHIN)
+    .order_by(slices.c.start_us.desc())
+    .limit(1)
+)
+_STORED = select(slices.c.totals, slices.c.request_costs).where(_OF_BACKEND, _STARTS_WITHIN)
+_TOTALS = select(slices.c.start_us, slices.c.end_us, slices.c.totals).where(_OF_BACKEND, _STARTS_WITHIN)
+_DELETE = delete(slices).where(_OF_BACKEND, _STARTS_WITHIN)
+
+
+class _Neighbour(NamedTuple):
+    start_us: int
+    end_us: int
+    is_unused: bool
+
+
+class _Changes:
+    """New rows of `slices`, and how they and the rows that they replace change the totals."""
+
+    def __init__(self, backend: str) -> None:
+        self._backend = backend
+        self._rows: list[tuple[object, ...]] = []
+        self._totals: defaultdict[int, list[int]] = defaultdict(lambda: [0, 0])
+        self._costs: dict[int, int] = {}
+
+    def add(self, settled: Settled) -> None:
+        totals = settled.rent_nano, settled.charges_nano
+        self._add_totals(totals, 1)
+        encoded_costs = None
+        if settled.claims:
+            costs: dict[int, int] = {}
+            for claim, cost_nano in zip(settled.claims, settled.costs_nano, strict=True):
+                if claim.account > 0:
+                    key = claim.request_key
+                    costs[key] = costs[key] + cost_nano if key in costs else cost_nano
+            encoded_costs = msgspec.msgpack.encode(costs)
+            for key in costs.keys() & self._costs.keys():
+                costs[key] += self._costs[key]
+            self._costs.update(costs)
+        self._rows.append((self._backend, *settled[:2], msgspec.msgpack.encode(totals), encoded_costs))
+
+    def take_back(self, totals: bytes, costs: bytes | None) -> None:
+        self._add_totals(_decode_totals(totals), -1)
+        for key, cost_nano in _decode_costs(costs).items() if costs else ():
+            self._costs[key] = self._costs.get(key, 0) - cost_nano
+
+    def store(self, connection: Connection, rollup_us: int) -> None:
+        bulk.insert(connection, slices, self._rows)
+        totals = [(rollup_us, self._backend, key, *sums) for key, sums in self._totals.items() if any(sums)]
+        bulk.insert_or_add(connection, cost_rollups, totals)
+        bulk.insert_or_add(connection, request_costs, [item for item in self._costs.items() if item[1]])
+
+    def _add_totals(self, totals: Totals, sign: int) -> None:
+        for index, amounts in enumerate(totals):
+            for account, amount_nano in amounts.items():
+                self._totals[account][index] += sign * amount_nano
+
+
+def replace_slices(
+    connection: Connection, backend: str, claims: Iterable[Claim], start_us: int, end_us: int, enough: int
+) -> int:
+    """Settle slices within one rollup. Stops early after `enough` shares, and returns where it stopped."""
+    rollup_us = floor_to(start_us, ROLLUP_US)
+    # Unused stretches that these slices cut into are redone whole. One that they only follow is joined,
+    # so that an idle backend keeps one row a rollup.
+    before = _last_before(connection, backend, rollup_us, start_us)
+    low_us = before.start_us if before and before.is_unused and before.end_us >= start_us else start_us
+    spans = load_rent(connection, backend, low_us, rollup_us + ROLLUP_US)
+
+    changes = _Changes(backend)
+    done_us = low_us
+    for settled in settle_used(spans, claims, start_us, end_us):
+        if done_us < settled.start_us:
+            changes.add(settle_unused(spans, done_us, settled.start_us))
+        changes.add(settled)
+        done_us = settled.end_us
+        enough -= len(settled.claims)
+        if enough <= 0:
+            end_us = done_us
+            break
+    last = _last_before(connection, backend, rollup_us, end_us)
+    high_us = max(end_us, last.end_us) if last else end_us
+    if done_us < high_us:
+        changes.add(settle_unused(spans, done_us, high_us))
+
+    window = {"name": backend, "start": low_us, "end": high_us}
+    for totals, costs in connection.execute(_STORED, window):
+        changes.take_back(totals, costs)
+    connection.execute(_DELETE, window)
+    changes.store(connection, rollup_us)
+    return end_us
+
+
+def totals_between(connection: Connection, backend: str, start_us: int, end_us: int) -> Iterator[Totals]:
+    """The settled totals between two slice boundaries of one rollup."""
+    window = {"name": backend, "start": floor_to(start_us, ROLLUP_US), "end": end_us}
+    for row_start_us, row_end_us, totals in connection.execute(_TOTALS, window).all():
+        if start_us <= row_start_us and row_end_us <= end_us:
+            yield _decode_totals(totals)
+        elif row_end_us > start_us:  # only an unused stretch is long enough to be cut
+            low_us, high_us = max(start_us, row_start_us), min(end_us, row_end_us)
+            yield (
+                settle_unused(load_rent(connection, backend, low_us, high_us), low_us, high_us).rent_nano,
+                {},
+            )
+
+
+def _last_before(connection: Connection, backend: str, rollup_us: int, time_us: int) -> _Neighbour | None:
+    row = connection.execute(_LAST_BEFORE, {"name": backend, "start": rollup_us, "end": time_us}).first()
+    return _Neighbour(*row) if row else None

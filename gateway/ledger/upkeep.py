@@ -1,0 +1,80 @@
+"""The background process's passes over the ledger, each with a time limit."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from gateway.ledger.catch_up import journals_to_store, settle
+from gateway.ledger.database import Database
+from gateway.ledger.errors import LedgerError, NewerJournalError
+from gateway.ledger.ingest import ingest_batch
+from gateway.ledger.log import log
+
+DRAFT_AFTER_US = 120_000_000
+QUIET_SETTLE_INTERVAL_S = 15.0
+_BUSY_FOR_S = 3.0  # after a request, until heartbeats have passed its end
+_WAIT_S = 2.0
+
+
+class Upkeep:
+    def __init__(self, data_dir: Path) -> None:
+        self._data_dir = data_dir
+        self._database: Database | None = None
+        self._busy_until_s = self._settle_at_s = 0.0
+        self._too_new: set[Path] = set()  # as of the last pass
+
+    def store(self, limit_s: float) -> bool:
+        """Store a batch of each journal in turn. Returns whether all that can be read is stored."""
+        deadline_s = time.monotonic() + limit_s
+        too_new: set[Path] = set()
+        with self._opened() as database:
+            behind = journals_to_store(database)
+            while behind:
+                behind = [one for one in behind if not self._store_batch(database, one, too_new)]
+                if time.monotonic() >= deadline_s:
+                    break
+        self._too_new = too_new
+        return not behind
+
+    def settle(self, limit_s: float, *, now: bool) -> bool:
+        """Returns whether it is up to date. With no traffic it works only now and then."""
+        started_s = time.monotonic()
+        if not now and self._busy_until_s < started_s < self._settle_at_s:
+            return True
+        with self._opened() as database:
+            done = settle(database, draft_after_us=DRAFT_AFTER_US, deadline_s=started_s + limit_s)
+        self._settle_at_s = started_s + QUIET_SETTLE_INTERVAL_S if done else 0.0
+        return done
+
+    def close(self) -> None:
+        if self._database is not None:
+            self._database.close()
+            self._database = None
+
+    def _store_batch(self, database: Database, journal_dir: Path, too_new: set[Path]) -> bool:
+        try:
+            progress = ingest_batch(database, journal_dir)
+        except NewerJournalError as error:  # it must not hold up the other journals
+            too_new.add(journal_dir)
+            if journal_dir not in self._too_new:
+                log("error", "journal_too_new", cause=str(error))
+            return True
+        if progress.had_news:
+            self._busy_until_s = time.monotonic() + _BUSY_FOR_S
+        if progress.damage:
+            skipped_bytes = sum(damage.size_bytes for damage in progress.damage)
+            log("error", "journal_damaged", boot_id=journal_dir.name, skipped_bytes=skipped_bytes)
+        return progress.is_last
+
+    @contextlib.contextmanager
+    def _opened(self) -> Iterator[Database]:
+        """After any failure the database is opened afresh, in case it has been restored or replaced."""
+        try:
+            if self._database is None:
+                self._database = Database(self._data_dir, wait_s=_WAIT_S)
+                self._database.migrate(in_subprocess=True)
+            yield self._database
+        except LedgerError:
+            self.close()
+            raise

@@ -1,0 +1,115 @@
+"""The child process that syncs journals, stores them and settles: `python -m gateway.ledger.worker DIR`.
+
+It runs until its stdin ends, makes one last pass and exits. It can be killed at any moment without loss.
+"""
+
+import contextlib
+import gc
+import os
+import signal
+import sys
+import threading
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from gateway.ledger.errors import LedgerError
+from gateway.ledger.log import log
+from gateway.ledger.syncer import JournalSyncer
+
+if TYPE_CHECKING:
+    from gateway.ledger.upkeep import Upkeep
+
+SYNC_INTERVAL_S = 0.5
+PASS_INTERVAL_S = 1.0
+LAST_PASS_S = 5.0
+EXIT_LIMIT_S = 10.0
+
+
+class Worker:
+    def __init__(self, data_dir: Path) -> None:
+        self._data_dir = data_dir
+        self._finish = threading.Event()
+        self._sync_failed = False
+        self._outage: str | None = None
+
+    def run(self) -> None:
+        for job in (self._watch_parent, self._keep_syncing):
+            threading.Thread(target=job, daemon=True).start()
+        from gateway.ledger.upkeep import Upkeep  # slow to import, and syncing must not wait for it
+
+        # Batches make many objects and no cycles; by default the collector would scan them over and over.
+        gc.freeze()
+        gc.set_threshold(50_000)
+        upkeep = Upkeep(self._data_dir)
+        while not self._finish.is_set():
+            started_s = time.monotonic()
+            more_to_do = self._make_pass(upkeep, PASS_INTERVAL_S / 2)
+            # Even with a backlog, pause: others may be waiting for the database.
+            self._finish.wait(0.02 if more_to_do else started_s + PASS_INTERVAL_S - time.monotonic())
+        time.sleep(0.02)  # a killed parent's pipe can close just before its journal's lock does
+        self._make_pass(upkeep, LAST_PASS_S, last=True)
+        upkeep.close()
+        self._sync(JournalSyncer(self._data_dir))
+
+    def _make_pass(self, upkeep: "Upkeep", limit_s: float, *, last: bool = False) -> bool:
+        stored = more_to_do = False
+        try:
+            stored = upkeep.store(limit_s)
+            more_to_do = not upkeep.settle(limit_s, now=last) or not stored
+        except LedgerError as error:
+            if str(error) != self._outage:
+                log("warning", "ledger_unavailable", cause=str(error))
+            self._outage = str(error)
+        else:
+            if self._outage is not None:
+                log("info", "ledger_recovered")
+            self._outage = None
+        healthy = self._outage is None and not self._sync_failed
+        status = f'{{"healthy":{str(healthy).lower()},"caught_up":{str(stored).lower()}}}\n'
+        with contextlib.suppress(OSError):  # the parent is gone or is not reading
+            os.write(1, status.encode())
+        return more_to_do
+
+    def _watch_parent(self) -> None:
+        while os.read(0, 1024):
+            pass
+        self._finish.set()
+        time.sleep(EXIT_LIMIT_S)
+        log("warning", "ledger_last_pass_timed_out")
+        os._exit(1)
+
+    def _keep_syncing(self) -> None:
+        syncer = JournalSyncer(self._data_dir)
+        while True:
+            self._sync(syncer)
+            time.sleep(SYNC_INTERVAL_S)
+
+    def _sync(self, syncer: JournalSyncer) -> None:
+        try:
+            syncer.sync()
+        except OSError as error:
+            if not self._sync_failed:
+                log("error", "journal_sync_failed", cause=str(error))
+            self._sync_failed = True
+        else:
+            self._sync_failed = False
+
+
+def main() -> None:
+    # The gateway drains on these, and needs its ledger until it has.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)
+    os.set_blocking(1, False)
+    sys.excepthook = lambda _kind, error, _trace: _log_crash(error)
+    Worker(Path(sys.argv[1])).run()
+
+
+def _log_crash(error: BaseException) -> None:
+    import traceback
+
+    log("error", "ledger_writer_crashed", traceback="".join(traceback.format_exception(error)))
+
+
+if __name__ == "__main__":
+    main()

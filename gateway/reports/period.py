@@ -1,0 +1,84 @@
+"""The period and time zone that a report or listing covers."""
+
+import re
+from dataclasses import dataclass
+from datetime import UTC, date, datetime, time, timedelta, tzinfo
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
+
+from policies.errors import InputError
+
+BEGINNING_US = 0
+END_US = 1 << 57
+
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_MICROSECOND = timedelta(microseconds=1)
+_YEARS = range(1970, 6000)
+
+
+@dataclass(frozen=True)
+class Period:
+    """From `since_us` up to but not including `until_us`. By default, the whole ledger."""
+
+    since_us: int = BEGINNING_US
+    until_us: int = END_US
+    zone: tzinfo = UTC
+
+    def local(self, time_us: int) -> datetime:
+        return (_EPOCH + time_us * _MICROSECOND).astimezone(self.zone)
+
+    def iso(self, time_us: int, timespec: str = "auto") -> str:
+        return self.local(time_us).isoformat(timespec=timespec)
+
+    def day_start_us(self, day: date) -> int:
+        return _microseconds(datetime.combine(day, time(), self.zone))
+
+
+WHOLE_LEDGER = Period()
+
+
+def parse_period(
+    *, month: str | None = None, since: str | None = None, until: str | None = None, tz: str | None = None
+) -> Period:
+    zone = UTC if tz is None else _parse_zone(tz)
+    if month is not None:
+        if since is not None or until is not None:
+            raise InputError("give either a month, or since and until, not both")
+        return _parse_month(month, zone)
+    since_us = BEGINNING_US if since is None else _parse_time("since", since, zone)
+    until_us = END_US if until is None else _parse_time("until", until, zone)
+    if since is not None and since_us >= until_us:
+        raise InputError(f"until ({until}) must be later than since ({since}); it is not itself included")
+    return Period(since_us, until_us, zone)
+
+
+def _parse_zone(name: str) -> tzinfo:
+    try:
+        return ZoneInfo(name)
+    except (ZoneInfoNotFoundError, ValueError, OSError):
+        raise InputError(f"tz: {name!r} is not a time zone; use a name such as UTC or Asia/Kolkata") from None
+
+
+def _parse_month(text: str, zone: tzinfo) -> Period:
+    match = re.fullmatch(r"([0-9]{4})-(0[1-9]|1[0-2])", text)
+    if match is None or int(match[1]) not in _YEARS:
+        raise InputError(f"month: {text!r} is not a month; write it like 2026-11")
+    first = date(int(match[1]), int(match[2]), 1)
+    following = (first + timedelta(days=31)).replace(day=1)
+    in_zone = Period(zone=zone)
+    return Period(in_zone.day_start_us(first), in_zone.day_start_us(following), zone)
+
+
+def _parse_time(name: str, text: str, zone: tzinfo) -> int:
+    try:
+        moment = datetime.fromisoformat(text)
+    except ValueError:
+        raise InputError(
+            f"{name}: {text!r} is not a date or time; write it like 2026-11-01 or 2026-11-01T09:30:00+05:30"
+        ) from None
+    if moment.year not in _YEARS:
+        raise InputError(f"{name}: the year of {text!r} is not between {_YEARS[0]} and {_YEARS[-1]}")
+    return _microseconds(moment if moment.tzinfo else moment.replace(tzinfo=zone))
+
+
+def _microseconds(moment: datetime) -> int:
+    return (moment - _EPOCH) // _MICROSECOND

@@ -1,0 +1,189 @@
+"""The ledger's requests as rows, in order of their start. Running requests are not among them."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any, get_args
+
+from sqlalchemy import Connection, Executable, select, tuple_
+
+from gateway.ledger.catch_up import open_ledger
+from gateway.ledger.database import Database
+from gateway.ledger.facts import Outcome, Request, request_id
+from gateway.ledger.records import SEQUENCE_BITS, bears_cost, decode_request
+from gateway.ledger.schema import boots, request_costs, requests
+from gateway.ledger.unsettled import Stretch, unsettled_stretches
+from gateway.reports.period import WHOLE_LEDGER, Period
+from policies.errors import InputError
+from policies.money import format_usd
+
+ROW_KEYS = (
+    *("id", "time", "tenant", "model", "backend", "class", "outcome"),
+    *("input_tokens", "cached_tokens", "output_tokens", "tokens_estimated", "fare_usd", "cost_usd"),
+    *("route", "streamed", "status", "cause", "attempts", "duration_s", "first_token_s"),
+)
+MAX_PAGE_ROWS = 1000
+
+_ROWS_A_READ = 2000
+_Place = tuple[int, int]  # a row's start and key
+
+
+@dataclass(frozen=True)
+class RowFilter:
+    model: str | None = None
+    backend: str | None = None
+    outcome: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.outcome not in (None, *get_args(Outcome)):
+            raise InputError(f"outcome: {self.outcome!r} is not one of {', '.join(get_args(Outcome))}")
+
+    def passes(self, request: Request) -> bool:
+        return (
+            self.model in (None, request.model)
+            and self.outcome in (None, request.outcome)
+            and self.backend in (None, request.attempts[-1].backend if request.attempts else None)
+        )
+
+
+_EVERY_ROW = RowFilter()
+
+
+def request_rows(
+    data_dir: Path,
+    *,
+    period: Period = WHOLE_LEDGER,
+    tenant: str | None = None,
+    only: RowFilter = _EVERY_ROW,
+    newest_first: bool = False,
+    refresh: bool = True,
+) -> Iterator[dict[str, Any]]:
+    """Every matching row, in constant memory."""
+    with open_ledger(data_dir, refresh=refresh) as database:
+        if database is not None:
+            yield from (row for _, row in _scan(database, period, tenant, only, newest_first, None))
+
+
+def request_page(
+    data_dir: Path,
+    *,
+    period: Period = WHOLE_LEDGER,
+    tenant: str | None = None,
+    only: RowFilter = _EVERY_ROW,
+    newest_first: bool = True,
+    limit: int = 100,
+    cursor: str | None = None,
+    refresh: bool = True,
+) -> dict[str, Any]:
+    """`rows`, and in `next` the cursor of the page after them, or None."""
+    if not 1 <= limit <= MAX_PAGE_ROWS:
+        raise InputError(f"limit: must be between 1 and {MAX_PAGE_ROWS}")
+    after = None if cursor is None else _parse_cursor(cursor)
+    found: list[tuple[_Place, dict[str, Any]]] = []
+    with open_ledger(data_dir, refresh=refresh) as database:
+        if database is not None:
+            found = list(islice(_scan(database, period, tenant, only, newest_first, after), limit + 1))
+    return {
+        "rows": [row for _, row in found[:limit]],
+        "next": "{}.{}".format(*found[limit - 1][0]) if len(found) > limit else None,
+    }
+
+
+def build_row(boot_id: str, request: Request, cost_nano: int | None, period: Period) -> dict[str, Any]:
+    last = request.attempts[-1] if request.attempts else None
+    first_token_s = None
+    if last is not None and last.first_token_us is not None:
+        first_token_s = (last.start_us + last.first_token_us - request.start_us) / 1e6
+    return {
+        "id": request_id(boot_id, request.sequence),
+        "time": period.iso(request.start_us, "microseconds"),
+        "tenant": request.tenant,
+        "model": request.model,
+        "backend": last.backend if last else None,
+        "class": request.request_class,
+        "outcome": request.outcome,
+        "input_tokens": request.input_tokens,
+        "cached_tokens": request.cached_tokens,
+        "output_tokens": request.output_tokens,
+        "tokens_estimated": request.tokens_estimated,
+        "fare_usd": format_usd(request.fare_nano),
+        "cost_usd": None if cost_nano is None else format_usd(cost_nano),
+        "route": request.route,
+        "streamed": request.streamed,
+        "status": request.status,
+        "cause": request.cause,
+        "attempts": len(request.attempts),
+        "duration_s": request.duration_us / 1e6,
+        "first_token_s": first_token_s,
+    }
+
+
+def settled_cost_nano(request: Request, stored_nano: int | None, unsettled: Sequence[Stretch]) -> int | None:
+    """None while any slice that the tenant pays for can still change."""
+    for stretch in unsettled:
+        for attempt in request.attempts:
+            if (
+                attempt.backend == stretch.backend
+                and attempt.start_us < stretch.end_us
+                and attempt.start_us + max(1, attempt.duration_us) > stretch.start_us
+                and bears_cost(attempt)
+            ):
+                return None
+    return stored_nano or 0
+
+
+def _scan(
+    database: Database,
+    period: Period,
+    tenant: str | None,
+    only: RowFilter,
+    newest_first: bool,
+    after: _Place | None,
+) -> Iterator[tuple[_Place, dict[str, Any]]]:
+    # Many short reads: one held open by a slow consumer would make the write-ahead log grow without limit.
+    while True:
+        with database.reading() as connection:
+            found = connection.execute(_query(period, tenant, newest_first, after)).all()
+            unsettled = unsettled_stretches(connection)
+            boot_ids = _boot_ids(connection, {key >> SEQUENCE_BITS for _, key, _, _ in found})
+        for start_us, key, record, stored_nano in found:
+            after = start_us, key
+            request = decode_request(record)
+            if only.passes(request):
+                cost_nano = settled_cost_nano(request, stored_nano, unsettled)
+                yield after, build_row(boot_ids[key >> SEQUENCE_BITS], request, cost_nano, period)
+        if len(found) < _ROWS_A_READ:
+            return
+
+
+def _query(period: Period, tenant: str | None, newest_first: bool, after: _Place | None) -> Executable:
+    start, key = requests.c.start_us, requests.c.request_key
+    query = (
+        select(start, key, requests.c.record, request_costs.c.cost_nano)
+        .outerjoin(request_costs, request_costs.c.request_key == key)
+        .order_by(*((start.desc(), key.desc()) if newest_first else (start, key)))
+        .limit(_ROWS_A_READ)
+    )
+    # The period itself is narrowed, so that the index is entered at the cursor and not at the period's edge.
+    since_us, until_us = period.since_us, period.until_us
+    if after is not None and newest_first:
+        query, until_us = query.where(tuple_(start + 0, key) < after), min(until_us, after[0] + 1)
+    elif after is not None:
+        query, since_us = query.where(tuple_(start + 0, key) > after), max(since_us, after[0])
+    if tenant is not None:
+        query = query.where(requests.c.tenant == tenant.encode(errors="replace").decode())
+    return query.where(start >= since_us, start < until_us)
+
+
+def _boot_ids(connection: Connection, numbers: set[int]) -> dict[int, str]:
+    query = select(boots.c.number, boots.c.boot_id).where(boots.c.number.in_(numbers))
+    return {row.number: row.boot_id for row in connection.execute(query)}
+
+
+def _parse_cursor(cursor: str) -> _Place:
+    match = re.fullmatch(r"([0-9]{1,18})\.([0-9]{1,18})", cursor)
+    if match is None:
+        raise InputError("cursor: not one that an earlier page gave")
+    return int(match[1]), int(match[2])

@@ -1,0 +1,198 @@
+"""Reports and explanations laid out for people: labels, tables and sentences, with no printing."""
+
+from collections.abc import Iterator, Mapping
+from decimal import Decimal
+from typing import Any, NamedTuple
+
+Data = Mapping[str, Any]
+
+
+class Table(NamedTuple):
+    headings: tuple[str, ...]
+    rows: list[tuple[object, ...]]
+
+
+class Fields(NamedTuple):
+    pairs: list[tuple[str, object]]
+
+
+Block = str | Table | Fields
+
+REQUEST_HEADINGS = (
+    *("id", "time", "tenant", "model", "backend", "class", "outcome"),
+    *("input", "cached", "output", "fare $", "cost $"),
+)
+
+
+def request_cells(row: Data) -> tuple[object, ...]:
+    mark = "~" if row["tokens_estimated"] else ""
+    return (
+        row["id"],
+        row["time"][:19] + row["time"][26:],  # without the microseconds
+        *(row[key] for key in ("tenant", "model", "backend", "class", "outcome")),
+        f"{mark}{row['input_tokens']:,}",
+        row["cached_tokens"],
+        f"{mark}{row['output_tokens']:,}",
+        row["fare_usd"],
+        row["cost_usd"],
+    )
+
+
+def report_lines(report: Data) -> Iterator[dict[str, Any]]:
+    """The rows, then the overhead lines, as one flat list whose costs add up to the total."""
+    yield from report["rows"]
+    for line, cost_usd in report["overhead_usd"].items():
+        yield {"overhead": line, "cost_usd": cost_usd}
+
+
+def describe_report(report: Data) -> Iterator[Block]:
+    by, total_usd = report["by"], report["total_usd"]
+    bounds = [f"{word} {report[word]}" for word in ("since", "until") if report[word]]
+    yield f"Spend by {by}, {' '.join(bounds) or 'whole ledger'} ({report['tz']})"
+    yield ""
+
+    def line(label: str, cost_usd: str, row: Data | None = None) -> tuple[object, ...]:
+        share = f"{Decimal(cost_usd) / Decimal(total_usd):.1%}" if Decimal(total_usd) else None
+        keys = ("fare_usd", "requests", "input_tokens", "output_tokens")
+        return label, cost_usd, share, *(row[key] if row else "" for key in keys)
+
+    yield Table(
+        (by, "cost $", "share", "fare $", "requests", "input tokens", "output tokens"),
+        [
+            *(line(row[by] or "(none)", row["cost_usd"], row) for row in report["rows"]),
+            *(line(f"overhead: {name}", usd) for name, usd in report["overhead_usd"].items()),
+            line("total", total_usd, report["rows_total"]),
+        ],
+    )
+    yield ""
+    yield from _report_notes(report)
+
+
+def _report_notes(report: Data) -> Iterator[str]:
+    if "rent_usd" in report:
+        rent_usd, charges_usd = report["rent_usd"], report["per_token_charges_usd"]
+        yield f"The total is ${rent_usd} of rent and ${charges_usd} billed per token."
+    yield "Cost is a share of the bill, for chargeback. A fare prices the work alone, as on a busy backend."
+    if report.get("recovery_ratio") is not None:
+        yield f"Fares recover {report['recovery_ratio']:.1%} of the rent."
+    if estimated := report["rows_total"]["estimated_requests"]:
+        share = report["estimated_share"] or 0
+        yield f"Tokens are estimated for {estimated:,} request(s), with {share:.1%} of the fares."
+    for one in report.get("bypass", ()):
+        yield (
+            f"At least {one['input_tokens']:,} input and {one['output_tokens']:,} output tokens reached "
+            f"{one['backend']} without passing the gateway."
+        )
+    if report["provisional"]:
+        yield f"Settled until {report['settled_until']}. Later costs are provisional while a gateway runs."
+    yield from (f"Warning: {warning}" for warning in report["warnings"])
+
+
+def describe_request(explanation: Data) -> Iterator[Block]:
+    one, predicted = explanation, explanation["prediction"]
+    yield f"Request {one['id']}"
+    cached = "cached not reported" if one["cached_tokens"] is None else f"{one['cached_tokens']:,} cached"
+    details = [f"HTTP {one['status']}" if one["status"] else None, one["cause"]]
+    took = None if one["outcome"] == "running" else f"after {one['duration_s']:.3f} s"
+    yield Fields(
+        [
+            *((key, one[key]) for key in ("time", "tenant", "model", "route", "class")),
+            ("outcome", ", ".join(filter(None, [one["outcome"], *details, took]))),
+            ("predicted", f"{predicted['input_tokens']:,} tokens in, {predicted['output_tokens']:,} out"),
+            (
+                "estimated" if one["tokens_estimated"] else "reported",
+                f"{one['input_tokens']:,} tokens in ({cached}), {one['output_tokens']:,} out"
+                if took
+                else None,
+            ),
+        ]
+    )
+    for number, attempt in enumerate(one["routing"], 1):
+        yield ""
+        yield from _describe_attempt(number, attempt)
+    yield ""
+    yield f"Fare: ${one['fare_usd']}"
+    yield _describe_fare(one)
+    yield ""
+    yield "Cost: not settled yet" if one["cost_usd"] is None else f"Cost: ${one['cost_usd']}"
+    yield _describe_cost(one)
+
+
+def _describe_attempt(number: int, attempt: Data) -> Iterator[Block]:
+    def score(of: Data) -> str:
+        fare_usd, queue_usd = of["predicted_fare_usd"], of["queue_price_usd"]
+        return f"${of['score_usd']} = predicted fare ${fare_usd} + queue price ${queue_usd}"
+
+    cause = f" ({attempt['cause']})" if attempt["cause"] else ""
+    yield f"Attempt {number} on {attempt['backend']}: {attempt['outcome']}{cause}"
+    runner_up = attempt["runner_up"]
+    seen = "" if attempt["first_token_s"] is None else f", came after {attempt['first_token_s']:.3f} s"
+    pairs: list[tuple[str, object]] = [
+        ("score", score(attempt)),
+        (
+            "runner-up",
+            f"{score(runner_up)}, on {runner_up['backend']}" if runner_up else "none could serve it",
+        ),
+        *(("passed over", f"{one['backend']}: {one['reason']}") for one in attempt["passed_over"]),
+        ("first token", f"predicted after {attempt['predicted_first_token_s']:.3f} s{seen}"),
+    ]
+    if attempt["in_flight"] is not None:
+        pairs.append(("load", f"{attempt['in_flight']:,} already in flight"))
+    yield Fields(pairs)
+
+
+def _describe_fare(one: Data) -> Block:
+    fare = one["fare"]
+    if fare is None:
+        if one["outcome"] in ("ok", "cancelled") and one["routing"]:
+            return "  Its tariff is not in the ledger, or no backend worked on it."
+        return "  Only a request that a backend finished, or that its caller cancelled there, has a fare."
+    pairs: list[tuple[str, object]]
+    if fare["billing"] == "per-token":
+        prices = fare["usd_per_million_tokens"]
+        pairs = [
+            ("input", f"{fare['uncached_tokens']:,} tokens at ${prices['input']} a million"),
+            ("cached", f"{one['cached_tokens'] or 0:,} tokens at ${prices['cached_input']} a million"),
+            ("output", f"{one['output_tokens']:,} tokens at ${prices['output']} a million"),
+            ("fare", f"${fare['recomputed_usd']}"),
+        ]
+    else:
+        rate_usd = fare["usd_per_hour"]
+        step = (
+            f"{fare['own_step_s']:.9f} s + {fare['profile']['base_s']:.6f} s / batch of {fare['batch']:.1f}"
+        )
+        pairs = [
+            ("prefill", f"{fare['prefill_work_s']:.9f} s for {fare['uncached_tokens']:,} uncached tokens"),
+            ("decode", f"{fare['decode_work_s']:.9f} s = {one['output_tokens']:,} tokens x ({step})"),
+            (
+                "fare",
+                f"{fare['work_s']:.9f} s of work x ${rate_usd} an hour = ${fare['recomputed_usd']}",
+            ),
+        ]
+    if not fare["matches"]:
+        pairs.append(("note", "this differs from the fare that was recorded, which stands"))
+    return Fields(pairs)
+
+
+def _describe_cost(one: Data) -> Block:
+    cost = one["cost"]
+    if one["outcome"] == "running":
+        return "  It is still running."
+    if cost is None:
+        return (
+            "  Failed attempts go on the overhead line `failed`."
+            if one["routing"]
+            else "  It reached no backend."
+        )
+    pairs: list[tuple[str, object]] = [
+        (
+            "rent",
+            f"${cost['rent_while_running_usd']} in the {cost['duration_s']:.3f} s that it ran",
+        )
+    ]
+    if cost["share_of_rent"] is not None:
+        share = f"{cost['share_of_rent']:.1%} = ${cost['rent_borne_usd']}"
+        pairs.append(("its share", f"{share}, by work per second among the requests in flight"))
+    if Decimal(cost["per_token_charge_usd"]):
+        pairs.append(("per token", f"${cost['per_token_charge_usd']}"))
+    return Fields(pairs)

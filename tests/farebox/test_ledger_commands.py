@@ -1,0 +1,103 @@
+import csv
+import io
+import json
+import shutil
+import sys
+from decimal import Decimal
+
+import pytest
+
+from farebox.cli import main
+from tests.gateway.ledger.facts_kit import attempt, beat, request, running, started
+
+
+@pytest.fixture
+def farebox(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("FAREBOX_CONFIG", raising=False)
+
+    def run(*arguments, code=0):
+        monkeypatch.setattr(sys, "argv", ["farebox", *arguments])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        assert stop.value.code == code
+        return capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def ledger(tmp_path, pytestconfig):
+    frozen = pytestconfig.rootpath / "tests/gateway/ledger/fixtures/format1"
+    shutil.copytree(frozen, tmp_path / "farebox-data/journal/format1")
+
+
+def test_requests_gives_the_same_rows_in_every_format(farebox, ledger):
+    rows = json.loads(farebox("requests", "--format", "json").out)
+    assert [json.loads(line) for line in farebox("requests", "--format", "jsonl").out.splitlines()] == rows
+    from_csv = csv.DictReader(io.StringIO(farebox("requests", "--format", "csv").out))
+    from_table = [line.split() for line in farebox("requests").out.splitlines()[2:]]
+    expected = [(row["id"], row["cost_usd"]) for row in rows]
+    assert [(row["id"], row["cost_usd"]) for row in from_csv] == expected
+    assert [(cells[0], cells[-1]) for cells in from_table] == expected
+
+
+def test_requests_can_give_a_tenants_latest(farebox, ledger):
+    found = farebox("requests", "--tenant", "ads", "--newest-first", "--limit", "1", "--format", "json").out
+    assert [row["id"] for row in json.loads(found)] == ["format1-3"]
+
+
+@pytest.mark.parametrize("by", ["tenant", "model", "backend", "class", "day"])
+def test_report_has_one_total_in_every_format(farebox, ledger, by):
+    report = json.loads(farebox("report", "--by", by, "--format", "json").out)
+    assert {by, "requests", "input_tokens", "output_tokens", "fare_usd", "cost_usd"} <= report["rows"][
+        0
+    ].keys()
+    lines = csv.DictReader(io.StringIO(farebox("report", "--by", by, "--format", "csv").out))
+    assert (
+        sum(Decimal(line["cost_usd"]) for line in lines) == Decimal(report["total_usd"]) == Decimal("0.0123")
+    )
+    assert ["total", "0.012300000"] in [
+        line.split()[:2] for line in farebox("report", "--by", by).out.splitlines()
+    ]
+
+
+def test_explain_shows_the_arithmetic(farebox, ledger):
+    assert (
+        "0.011000000 s of work x $3.600000000 an hour = $0.000011000" in farebox("explain", "format1-1").out
+    )
+    assert "9,000 tokens at $0.100000000 a million" in farebox("explain", "format1-2").out
+    assert "interrupted" in farebox("explain", "format1-3").out
+    assert "routing.0.runner_up.backend,gpu" in farebox("explain", "format1-1", "--format", "csv").out
+
+
+def test_commands_read_a_running_gateways_journal(farebox, tmp_path):
+    facts = beat(0), request(1, attempt(0, 1, "error")), started(request(2, attempt(1, 0))), beat(2)
+    journal = running(tmp_path / "farebox-data", *facts)
+    assert "provisional" in farebox("report").out
+    assert "`failed`" in farebox("explain", f"{journal.boot_id}-1").out
+    assert "still running" in farebox("explain", f"{journal.boot_id}-2").out
+    journal.close()
+
+
+def test_a_missing_ledger_is_an_empty_result_and_a_note(farebox):
+    result = farebox("requests", "--format", "json")
+    assert json.loads(result.out) == []
+    assert "no ledger" in result.err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "named"),
+    [
+        (["report", "--month", "November"], "November"),
+        (["report", "--by", "colour"], "colour"),
+        (["requests", "--tz", "Nowhere"], "Nowhere"),
+        (["requests", "--outcome", "fine"], "fine"),
+        (["requests", "--config", "absent.yaml"], "absent.yaml"),
+        (["explain", "format1-9"], "format1-9"),
+    ],
+)
+def test_bad_input_exits_2_and_is_named(farebox, ledger, arguments, named):
+    result = farebox(*arguments, code=2)
+    assert named in result.err
+    assert result.out == ""

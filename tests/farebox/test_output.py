@@ -1,0 +1,46 @@
+import csv
+import io
+import json
+
+import pytest
+
+from farebox import output
+
+
+@pytest.mark.parametrize(
+    ("value", "cell"),
+    [
+        ("=1+1", "'=1+1"),
+        (" @sum(A1)", "' @sum(A1)"),
+        ("-2+3", "'-2+3"),
+        ("\t=1", "\\t=1"),
+        ("-0.500000000", "-0.500000000"),
+        ('a,"b"', 'a,"b"'),
+        (None, ""),
+        (True, "true"),
+    ],
+)
+def test_a_csv_cell_is_never_a_formula(capsys, value, cell):
+    output.print_csv(["a", "b"], [{"a": value}])
+    assert list(csv.reader(io.StringIO(capsys.readouterr().out))) == [["a", "b"], [cell, ""]]
+
+
+def test_a_table_aligns_and_keeps_text_as_text(capsys):
+    output.print_table(["name", "n"], [("\x1b[31m[b]", 1200), ("検索", None)])
+    assert capsys.readouterr().out.splitlines() == [
+        "name             n",
+        "-----------  -----",
+        "\\x1b[31m[b]  1,200",
+        "検索             -",
+    ]
+
+
+def test_a_table_cuts_nothing(capsys):
+    output.print_table(["id"], [("a",)] * 2000 + [("b" * 500,)])
+    assert capsys.readouterr().out.splitlines()[-1] == "b" * 500
+
+
+@pytest.mark.parametrize("rows", [[], [{"a": 1}], [{"a": 1}, {"a": None}]])
+def test_a_streamed_array_is_json(capsys, rows):
+    output.print_json_array(iter(rows))
+    assert json.loads(capsys.readouterr().out) == rows

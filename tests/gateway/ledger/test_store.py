@@ -1,0 +1,143 @@
+import shutil
+import sqlite3
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+from alembic.autogenerate import compare_metadata
+from alembic.migration import MigrationContext
+from sqlalchemy.dialects import postgresql
+from sqlalchemy.schema import CreateTable
+
+from gateway.ledger import ingest, schema, settler
+from gateway.ledger.catch_up import catch_up, open_ledger
+from gateway.ledger.database import Database
+from gateway.ledger.errors import LedgerError, NewerSchemaError
+from gateway.ledger.revision import SCHEMA_REVISION
+from gateway.reports import explain_request
+from tests.gateway.ledger.facts_kit import (
+    MILLI,
+    attempt,
+    beat,
+    costs,
+    request,
+    rows,
+    running,
+    started,
+    stopped,
+)
+
+
+def busy_life(data_dir, **options):
+    return stopped(data_dir, beat(0), *(request(n, attempt(n, 1)) for n in range(100)), beat(100), **options)
+
+
+def test_migrations_build_the_declared_schema(tmp_path):
+    stopped(tmp_path)
+    with open_ledger(tmp_path) as database, database.reading() as connection:
+        context = MigrationContext.configure(connection)
+        assert context.get_current_revision() == SCHEMA_REVISION
+        assert compare_metadata(context, schema.metadata) == []
+
+
+def test_integers_are_64_bits_on_postgresql():
+    for table in schema.metadata.tables.values():
+        statement = str(CreateTable(table).compile(dialect=postgresql.dialect()))
+        assert "INTEGER" not in statement
+        assert "SERIAL" not in statement
+
+
+def test_a_newer_schema_is_refused_and_its_journals_are_kept(tmp_path):
+    stopped(tmp_path)
+    rows(tmp_path)
+    with closing(sqlite3.connect(tmp_path / "ledger.db")) as connection, connection:
+        connection.execute("UPDATE alembic_version SET version_num = '9999'")
+    busy_life(tmp_path)
+    with pytest.raises(NewerSchemaError, match=r"9999.*upgrade"):
+        rows(tmp_path)
+    assert list(tmp_path.glob("journal/*/*.journal"))
+
+
+def test_a_file_that_is_no_database_is_a_clear_error(tmp_path):
+    (tmp_path / "ledger.db").write_text("not a database " * 100)
+    with pytest.raises(LedgerError, match="cannot use the ledger"):
+        rows(tmp_path)
+
+
+def test_nothing_is_stored_in_a_database_that_was_deleted(tmp_path):
+    stopped(tmp_path)
+    with open_ledger(tmp_path) as database:
+        for path in tmp_path.glob("ledger.db*"):
+            path.unlink()
+        busy_life(tmp_path)
+        with pytest.raises(LedgerError):
+            catch_up(database)
+    assert len(rows(tmp_path)) == 100
+
+
+@pytest.mark.parametrize("step", ["store_claims", "save_boot", "_clear_stored"])
+def test_a_crash_while_storing_loses_and_doubles_nothing(tmp_path, monkeypatch, step):
+    busy_life(tmp_path, segment_bytes=2000)
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(ingest, step, lambda *_: 1 / 0)
+        rows(tmp_path)
+    assert len(rows(tmp_path)) == 100
+    assert costs(tmp_path) == {"search": 100 * MILLI}
+
+
+def test_a_journal_restored_after_it_was_stored_changes_nothing(tmp_path):
+    busy_life(tmp_path, segment_bytes=2000)
+    shutil.copytree(tmp_path / "journal", tmp_path / "backup")
+    before = rows(tmp_path)
+    shutil.copytree(tmp_path / "backup", tmp_path / "journal", dirs_exist_ok=True)
+    assert rows(tmp_path) == before
+
+
+def test_many_can_store_and_settle_at_once(tmp_path):
+    for _ in range(3):
+        busy_life(tmp_path, segment_bytes=1000)
+    with closing(Database(tmp_path)) as database:
+        database.migrate()
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda _: (len(rows(tmp_path)), costs(tmp_path)), range(4)))
+    assert results == [(300, {"search": 100 * MILLI})] * 4
+
+
+def test_slices_under_a_long_request_are_not_settled_over_and_over(tmp_path, monkeypatch):
+    computed_us, real = [], settler.replace_slices
+
+    def replace_slices(connection, backend, claims, start_us, *rest):
+        end_us = real(connection, backend, claims, start_us, *rest)
+        computed_us.append(end_us - start_us)
+        return end_us
+
+    monkeypatch.setattr(settler, "replace_slices", replace_slices)
+    long = request(0, attempt(0, 200))
+    journal = running(tmp_path, beat(0), started(long))
+    for n in range(1, 21):
+        journal.append(request(n, attempt(10 * n - 9, 8)))
+        journal.append(beat(10 * n))
+        rows(tmp_path)
+    journal.append(long)
+    journal.close()
+    assert costs(tmp_path) == {"search": 200 * MILLI}
+    assert sum(computed_us) == 2 * 200 * 1_000_000
+
+
+def test_a_journal_of_format_1_still_gives_its_figures(tmp_path):
+    shutil.copytree(Path(__file__).parent / "fixtures" / "format1", tmp_path / "journal" / "format1")
+    assert costs(tmp_path) == {
+        "search": 2_000_000,
+        "ads": 2_300_000 + 3_000_000,
+        "failed": 1_000_000,
+        "unavailable": 1_000_000,
+        "idle": 3_000_000,
+    }
+    keys = ("id", "backend", "outcome", "input_tokens", "cached_tokens", "output_tokens", "fare_usd")
+    assert [tuple(row[key] for key in keys) for row in rows(tmp_path)] == [
+        ("format1-1", "tpu", "ok", 100, None, 10, "0.000011000"),
+        ("format1-2", "hosted", "ok", 10_000, 9_000, 100, "0.002300000"),
+        ("format1-3", "tpu", "interrupted", 90, None, 0, "0.000000000"),
+    ]
+    assert [explain_request(tmp_path, f"format1-{n}")["fare"]["matches"] for n in (1, 2)] == [True, True]

@@ -1,0 +1,125 @@
+"""The background process, really started."""
+
+import asyncio
+import json
+import os
+import signal
+import sqlite3
+import sys
+import time
+from contextlib import closing
+
+import pytest
+
+from gateway.ledger import layout
+from gateway.ledger.errors import LedgerError
+from gateway.ledger.syncer import JournalSyncer
+from gateway.ledger.writer import LedgerWriter
+from tests.gateway.ledger.facts_kit import MILLI, attempt, beat, costs, request, rows, running, stopped
+
+GATEWAY = """
+import asyncio, itertools, pathlib, sys
+from gateway.ledger.writer import LedgerWriter
+from tests.gateway.ledger.facts_kit import attempt, beat, request, running, started
+
+async def serve(data_dir):
+    journal = running(data_dir, beat(0), segment_bytes=20_000)
+    await LedgerWriter(data_dir).start()
+    journal.append(started(request(0, attempt(0, 0))))
+    for n in range(1, 30_000):
+        journal.append(request(n, attempt(n / 1000, 0.001)))
+        print(n, flush=True)
+        await asyncio.sleep(0.001)
+
+asyncio.run(serve(pathlib.Path(sys.argv[1])))
+"""
+
+
+async def eventually(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline
+        await asyncio.sleep(0.05)
+
+
+def stored_count(data_dir):
+    """Without storing anything itself."""
+    try:
+        with closing(sqlite3.connect(f"file:{data_dir}/ledger.db?mode=ro", uri=True)) as connection:
+            return connection.execute("SELECT count(*) FROM requests").fetchone()[0]
+    except sqlite3.OperationalError:  # not made yet
+        return 0
+
+
+async def test_it_stores_through_signals_its_own_death_and_a_locked_database(tmp_path, capfd):
+    journal = running(tmp_path, beat(0), request(1, attempt(0, 1)))
+    writer = LedgerWriter(tmp_path)
+    await writer.start()
+    try:
+        await eventually(lambda: stored_count(tmp_path) == 1)
+        first_pid = writer.pid
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            os.kill(first_pid, number)
+
+        with closing(sqlite3.connect(tmp_path / "ledger.db", timeout=30)) as blocker:
+            blocker.execute("BEGIN IMMEDIATE")
+            journal.append(request(2, attempt(1, 1)))
+            await eventually(lambda: not writer.healthy)
+            assert writer.lag_s > 1
+        await eventually(lambda: writer.healthy and stored_count(tmp_path) == 2)
+        assert writer.pid == first_pid
+
+        os.kill(first_pid, signal.SIGKILL)
+        journal.append(request(3, attempt(2, 1)))
+        await eventually(lambda: stored_count(tmp_path) == 3)
+        journal.append(beat(4))
+    finally:
+        journal.close()
+        await writer.stop()
+    assert costs(tmp_path, refresh=False) == {"search": 3 * MILLI, "idle": MILLI}
+    assert not list(tmp_path.glob("journal/*"))
+    events = [json.loads(line)["event"] for line in capfd.readouterr().err.splitlines()]
+    assert events == ["ledger_unavailable", "ledger_recovered", "ledger_writer_died"]
+
+
+async def test_kill_9_loses_no_finished_request_and_leaves_no_process(tmp_path, pytestconfig):
+    pipe = asyncio.subprocess.PIPE
+    gateway = await asyncio.create_subprocess_exec(
+        sys.executable, "-c", GATEWAY, tmp_path, stdout=pipe, stderr=pipe, cwd=pytestconfig.rootpath
+    )
+    try:
+        await eventually(lambda: stored_count(tmp_path) > 200)
+    finally:
+        gateway.kill()
+    # The child shares the stderr pipe, so this returns only when it has exited too.
+    acknowledged, errors = await asyncio.wait_for(gateway.communicate(), 30)
+    finished = len(acknowledged.split())
+    outcomes = [row["outcome"] for row in rows(tmp_path, refresh=False)]
+    assert outcomes.count("interrupted") == 1
+    assert outcomes.count("ok") in (finished, finished + 1)
+    assert errors == b""
+
+
+@pytest.mark.parametrize("newer", [True, False])
+async def test_it_refuses_to_start_on_a_ledger_that_it_could_never_write(tmp_path, newer):
+    if newer:
+        with closing(sqlite3.connect(tmp_path / "ledger.db")) as connection:
+            connection.execute("CREATE TABLE alembic_version AS SELECT '9999' AS version_num")
+    else:
+        (tmp_path / "ledger.db").write_text("not a database " * 100)
+    with pytest.raises(LedgerError, match="upgrade" if newer else "not a database"):
+        await LedgerWriter(tmp_path).start()
+
+
+def test_only_segments_that_grew_are_synced(tmp_path, monkeypatch):
+    synced = []
+    monkeypatch.setattr(layout, "sync_path", synced.append)
+    stopped(tmp_path, beat(0))
+    journal, syncer = running(tmp_path, beat(0)), JournalSyncer(tmp_path)
+    syncer.sync()
+    assert set(synced) >= {tmp_path, *tmp_path.glob("journal/*"), *tmp_path.glob("journal/*/*.journal")}
+    synced.clear()
+    journal.append(beat(1))
+    syncer.sync()
+    assert synced == list(tmp_path.glob(f"journal/{journal.boot_id}/*.journal"))
+    journal.close()
