@@ -21,8 +21,9 @@ _PROBE_TIMEOUT_S = 5.0
 _QUICK_PROBE_INTERVAL_S = 0.5
 _HOSTED_PROBE_INTERVAL_S = 30.0
 _ABSENT_METRICS_INTERVAL_S = 10.0
-_FIRST_RECOVERY_WAIT_S = 1.0
-_LONGEST_RECOVERY_WAIT_S = 30.0
+_FIRST_CANARY_WAIT_S = 0.5
+_LONGEST_CANARY_WAIT_S = 8.0
+_HOSTED_REST_S = 5.0
 _CANARY_ROUTES = ("chat", "completions", "embeddings")
 
 
@@ -181,18 +182,18 @@ class Backend:
             self.request_failed("work in flight makes no progress", conclusive=True)
 
     async def _keep_recovering(self) -> None:
-        wait_s = _FIRST_RECOVERY_WAIT_S
-        recovered_s = 0.0
+        """Ask a failing backend for a token at once: one caller's bad requests can look just like a fault."""
         while True:
             await self._failing.wait()
-            if recovered_s and monotonic() - recovered_s > _LONGEST_RECOVERY_WAIT_S:
-                wait_s = _FIRST_RECOVERY_WAIT_S
-            await asyncio.sleep(wait_s)
-            wait_s = min(2 * wait_s, _LONGEST_RECOVERY_WAIT_S)
-            recovered_s = 0.0
-            # A canary on a backend billed per token would be a charge with no ledger row.
-            if not self._failing.is_set() or self.spec.billed_per_token or await self._generates():
-                recovered_s = monotonic()
+            wait_s = _FIRST_CANARY_WAIT_S
+            if self.spec.billed_per_token:
+                await asyncio.sleep(_HOSTED_REST_S)  # a canary there would be a charge with no ledger row
+            else:
+                while self._failing.is_set() and not await self._generates():
+                    self.health.confirm_failure()
+                    await asyncio.sleep(wait_s)
+                    wait_s = min(2 * wait_s, _LONGEST_CANARY_WAIT_S)
+            if self._failing.is_set():
                 self.request_succeeded()
 
     async def _generates(self) -> bool:

@@ -11,7 +11,7 @@ _REQUEST_FAILURES_TO_LEAVE = 3
 
 
 class Health:
-    """Each method returns whether the state changed."""
+    """A method that returns a bool says whether the state changed."""
 
     def __init__(self) -> None:
         self.state = State.STARTING
@@ -20,6 +20,15 @@ class Health:
         self.probe_failures = 0
         self._request_failures = 0
         self._request_failure: str | None = None
+        self._failure_confirmed = False
+
+    @property
+    def can_serve(self) -> bool:
+        """Failed requests alone do not make the gateway unready, or one caller could take it out."""
+        return self.state is State.READY or (self.state is State.FAILING and not self._failure_confirmed)
+
+    def confirm_failure(self) -> None:
+        self._failure_confirmed = True
 
     def probe_passed(self) -> bool:
         self.probe_failures = 0
@@ -34,12 +43,14 @@ class Health:
     def generated(self) -> bool:
         self.successes += 1
         self._request_failures = 0
+        self._failure_confirmed = False
         return self.state is State.FAILING and self._follow_requests()
 
     def request_failed(self, reason: str, conclusive: bool) -> bool:
         """A conclusive failure, such as a refused connection, cannot be one request's own fault."""
         self._request_failures += _REQUEST_FAILURES_TO_LEAVE if conclusive else 1
         self._request_failure = reason
+        self._failure_confirmed |= conclusive
         return self.state is State.READY and self._follow_requests()
 
     def _follow_requests(self) -> bool:

@@ -71,7 +71,9 @@ class Fleet:
         await asyncio.gather(*watches, return_exceptions=True)
 
     def can_serve(self) -> bool:
-        return any(replica.state is State.READY for replica in self.backends)
+        return any(
+            _serves(replica) and backend.health.can_serve for replica, backend in self.backends.items()
+        )
 
     def by_name(self) -> list[tuple[Replica, Backend]]:
         """One entry a name. A backend that is draining after a change gives way to its successor."""
@@ -149,7 +151,7 @@ def _spec(entry: BackendConfig, config: Config) -> BackendSpec:
         address=entry.address,
         api_key=entry.api_key.get_secret_value() if entry.api_key else None,
         ca_file=entry.ca_file,
-        transport=entry.transport or ("httpx" if entry.billed_per_token else "pool"),
+        transport="httpx" if entry.uses_httpx else "pool",
         billed_per_token=entry.billed_per_token,
         models=entry.models,
         context_tokens=entry.context_tokens,

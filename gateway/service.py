@@ -9,12 +9,13 @@ from gateway.counting import TokenCounters
 from gateway.fleet import Fleet
 from gateway.ledger.journal import Journal
 from gateway.ledger.writer import LedgerWriter
-from gateway.recorder import Recorder
+from gateway.recorder import Recorder, now_us
 from gateway.relay.ending import gateway_failed
 from gateway.relay.estimate import Estimator
 from gateway.relay.path import Relay
 from gateway.telemetry.logs import configure_logs, log
 from gateway.telemetry.tally import Tally
+from gateway.tenants.budgets import load_budgets
 from gateway.tenants.directory import TenantDirectory, load_salt_secret
 
 # One sweep checks every request's time limits, which is cheaper than timers for each.
@@ -55,6 +56,7 @@ class Service:
     async def apply(self, config: Config) -> None:
         """Take a config. Requests in flight keep the backend and the price that they started with."""
         tenants = TenantDirectory(config, self._salt_secret)
+        self.relay.budgets = await load_budgets(config, self.relay.budgets, now_us())
         await self.fleet.apply(config)
         self.relay.config, self.relay.tenants = config, tenants
         self._counters.configure(config.tokenizers)

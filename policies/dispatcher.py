@@ -7,7 +7,7 @@ from random import Random
 from msgspec import Struct
 
 from policies.classify import RequestClass, classify
-from policies.eligibility import PassedOver, eligible
+from policies.eligibility import PassedOver, eligible, is_permitted
 from policies.job import Job
 from policies.load import Ticket
 from policies.replica import Replica
@@ -71,6 +71,15 @@ class Dispatcher:
 
     def classify(self, job: Job, pool: Pool) -> RequestClass:
         return classify(job.shape, pool.kinds, self.targets.per_token_s)
+
+    def highest_fare_nano(self, job: Job, pool: Pool) -> int:
+        """The most that the job is predicted to cost on a backend that its tenant may use."""
+        tariffs = (
+            replica.tariff
+            for replica in pool.replicas
+            if is_permitted(replica, job.pinned_to, job.allow_hosted, self.has_rented)
+        )
+        return max((tariff.fare_nano(job.shape, tariff.work_ns(job.shape)) for tariff in tariffs), default=0)
 
     def place(self, job: Job, now_s: float) -> Placement | PassedOver:
         """Choose a backend and count the request on it, or say why each backend cannot take it."""

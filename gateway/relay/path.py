@@ -28,6 +28,7 @@ from gateway.relay.metering import counted_usage, estimated_usage, reported_usag
 from gateway.relay.models import no_backend_error, resolve_model
 from gateway.telemetry.logs import log
 from gateway.telemetry.tally import Tally
+from gateway.tenants.budgets import Budget
 from gateway.tenants.directory import Tenant, TenantDirectory, presented_keys
 from policies.dispatcher import Placement
 from policies.money import format_usd
@@ -47,6 +48,7 @@ class Relay:
     ) -> None:
         self.config = config
         self.tenants = tenants
+        self.budgets: dict[str, Budget] = {}
         self.exchanges: set[Exchange] = set()
         self.closing = False
         self._fleet = fleet
@@ -106,16 +108,24 @@ class Relay:
         entry.predicted_input_tokens = job.shape.input_tokens
         entry.predicted_output_tokens = job.shape.output_tokens
 
-        ending = None
-        while exchange.stopped is None:
-            placement = dispatcher.place(job, monotonic())
-            if isinstance(placement, list):
-                return ending or refused(no_backend_error(model, placement))
-            ending = await self._attempt(exchange, tenant, request, estimate, placement, entry)
-            if not _may_retry(ending, entry):
-                return ending
-            job.tried += (placement.replica.name,)
-        return exchange.stopped
+        budget, held_nano = self.budgets.get(tenant.name), 0
+        if budget is not None:
+            held_nano = dispatcher.highest_fare_nano(job, pool)
+            budget.hold(held_nano, entry.start_us)
+        try:
+            ending = None
+            while exchange.stopped is None:
+                placement = dispatcher.place(job, monotonic())
+                if isinstance(placement, list):
+                    return ending or refused(no_backend_error(model, placement))
+                ending = await self._attempt(exchange, tenant, request, estimate, placement, entry)
+                if not _may_retry(ending, entry):
+                    return ending
+                job.tried += (placement.replica.name,)
+            return exchange.stopped
+        finally:
+            if budget is not None:
+                budget.release(held_nano)
 
     async def _attempt(
         self,
@@ -198,6 +208,8 @@ class Relay:
                 ending = _ledger_unavailable()
                 close_entry(entry, exchange.started_s, ending, exchange.is_streaming)
             self._recorder.write_later(entry)
+        if (budget := self.budgets.get(entry.tenant)) is not None:
+            budget.charge(entry.fare_nano, entry.start_us)
         self._tally.count(entry)
         if self.config.log_level == "debug":
             fields = {

@@ -1,6 +1,6 @@
 """What a gateway relies on in vLLM. Set FAREBOX_TEST_VLLM_URL to check a real, otherwise idle server.
 
-Every test finds its target through `base_url`. Those marked `direct` cannot pass through a gateway.
+Every test runs against the server itself, and again through `farebox serve` unless it is marked `direct`.
 """
 
 import json
@@ -16,6 +16,7 @@ from msgspec.structs import replace
 from prometheus_client.parser import text_string_to_metric_families
 
 from backends.simulated import DEFAULT_PROFILE, SimulatedServer
+from tests.e2e.harness import Gateway
 
 TIMEOUT_S = 100
 
@@ -29,15 +30,32 @@ def api_key():
     return os.environ.get("FAREBOX_TEST_VLLM_KEY", "conformance")
 
 
+def pytest_collection_modifyitems(items):
+    items[:] = [
+        item for item in items if not (item.get_closest_marker("direct") and "via-gateway" in item.name)
+    ]
+
+
 @pytest.fixture(scope="session")
-def base_url():
-    """The target, without `/v1`."""
+def server_url():
     if url := os.environ.get("FAREBOX_TEST_VLLM_URL"):
         yield url.rstrip("/").removesuffix("/v1")
         return
     profile = replace(DEFAULT_PROFILE, max_seqs=4)
     with SimulatedServer(profile=profile, max_model_len=2048, time_scale=0.2) as server:
         yield server.url
+
+
+@pytest.fixture(scope="session", params=["directly", "via-gateway"])
+def base_url(request, server_url, api_key, tmp_path_factory):
+    """The target, without `/v1`."""
+    if request.param == "directly":
+        yield server_url
+        return
+    backends = [{"name": "vllm", "url": server_url, "api_key": api_key, "usd_per_hour": 1}]
+    with Gateway(tmp_path_factory.mktemp("gateway"), backends=backends, scrape_interval="1s") as gateway:
+        gateway.wait_for_state("vllm", "ready")
+        yield gateway.url
 
 
 @pytest.fixture(scope="session")

@@ -1,0 +1,251 @@
+"""One suite for both transports, against a server that writes whatever bytes a test gives it."""
+
+import asyncio
+import random
+import re
+import socket
+import ssl
+from contextlib import asynccontextmanager, suppress
+
+import pytest
+import trustme
+
+from backends.address import parse_address
+from backends.httpx_transport import HttpxTransport
+from backends.pool import PoolTransport
+
+OK = b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\nX-Kind: test\r\n\r\nhi"
+CHUNKED = b"HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n"
+
+
+class Collector:
+    def __init__(self):
+        self.status, self.headers, self.body = None, [], b""
+        self.ended = asyncio.get_running_loop().create_future()
+        self.has_data = asyncio.Event()
+
+    def on_head(self, status, headers):
+        self.status, self.headers = status, headers
+
+    def on_data(self, data):
+        self.body += data
+        self.has_data.set()
+
+    def on_end(self):
+        self.ended.set_result("end")
+
+    def on_failure(self, failure):
+        self.ended.set_result(failure)
+
+
+class Peer:
+    """`answer(writer, number)` is called for each request, numbered within its connection."""
+
+    def __init__(self, answer):
+        self.answer, self.requests, self.connections, self.open = answer, [], 0, set()
+
+    async def serve(self, reader, writer):
+        self.connections += 1
+        self.open.add(writer)
+        with suppress(asyncio.IncompleteReadError, ConnectionError, ssl.SSLError):
+            for number in range(10_000):
+                head = await reader.readuntil(b"\r\n\r\n")
+                length = int(re.search(rb"content-length: (\d+)", head.lower())[1])
+                self.requests.append(head + await reader.readexactly(length))
+                await self.answer(writer, number)
+        self.open.discard(writer)
+        writer.close()
+
+    async def all_closed(self):
+        async with asyncio.timeout(5):
+            while self.open:  # noqa: ASYNC110
+                await asyncio.sleep(0.01)
+
+
+def sending(*pieces, close=False):
+    async def answer(writer, _):
+        for piece in pieces:
+            writer.write(piece)
+            await writer.drain()
+            await asyncio.sleep(0)
+        if close:
+            writer.close()
+
+    return answer
+
+
+@pytest.fixture(params=[PoolTransport, HttpxTransport])
+def transport_type(request):
+    return request.param
+
+
+@pytest.fixture
+def connected(transport_type):
+    @asynccontextmanager
+    async def connect(answer, tls=None, ca_file=None):
+        peer = Peer(answer)
+        server = await asyncio.start_server(peer.serve, "127.0.0.1", 0, ssl=tls, backlog=1024)
+        url = f"{'https' if tls else 'http'}://127.0.0.1:{server.sockets[0].getsockname()[1]}/prefix"
+        transport = transport_type(parse_address(url), [(b"authorization", b"Bearer k")], 5, ca_file)
+        try:
+            yield transport, peer
+        finally:
+            await transport.close()
+            server.close()
+            for writer in list(peer.open):
+                writer.transport.abort()
+
+    return connect
+
+
+async def post(transport, body=b"{}"):
+    collector = Collector()
+    transport.post(b"/completions", [(b"x-one", b"1")], body, collector)
+    async with asyncio.timeout(10):
+        return await collector.ended, collector
+
+
+async def test_a_request_and_its_reply_arrive_whole_on_one_connection(connected):
+    async with connected(sending(OK)) as (transport, peer):
+        for body in (b"{}", b"x" * 3_000_000):
+            ending, reply = await post(transport, body)
+            assert (ending, reply.status, reply.body) == ("end", 200, b"hi")
+            assert (b"x-kind", b"test") in reply.headers
+            assert peer.requests[-1].endswith(b"\r\n\r\n" + body)
+    assert peer.connections == 1
+    assert peer.requests[0].startswith(b"POST /prefix/v1/completions HTTP/1.1\r\n")
+    for line in (b"authorization: bearer k", b"x-one: 1", b"content-type: application/json"):
+        assert line in peer.requests[0].lower()
+
+
+async def test_a_reply_may_be_split_anywhere(connected):
+    whole = b"HTTP/1.1 103 Early\r\nlink: x\r\n\r\n" + CHUNKED + b"2\r\nab\r\n1\r\nc\r\n0\r\nlate: 1\r\n\r\n"
+
+    async def answer(writer, _):
+        for byte in whole:
+            writer.write(bytes([byte]))
+            await asyncio.sleep(0.001)
+
+    async with connected(answer) as (transport, _):
+        ending, reply = await post(transport)
+    assert (ending, reply.status, reply.body) == ("end", 200, b"abc")
+    assert reply.headers == [(b"transfer-encoding", b"chunked")]
+
+
+@pytest.mark.parametrize(
+    ("sent", "expected", "body"),
+    [
+        (b"HTTP/1.0 200 OK\r\n\r\nuntil the end", "end", b"until the end"),
+        (CHUNKED + b"2\r\nab\r\n", "connection_lost", b"ab"),
+        (b"HTTP/1.1 200 OK\r\ncontent-length: 9\r\n\r\nab", "connection_lost", b"ab"),
+        (b"", "connection_lost", b""),
+        (b"SSH-2.0-OpenSSH\r\n\r\n", "bad_http", b""),
+        (CHUNKED + b"zz\r\n", "bad_http", b""),
+    ],
+)
+async def test_only_a_whole_reply_ends_well(connected, sent, expected, body):
+    async with connected(sending(sent, close=True)) as (transport, peer):
+        ending, reply = await post(transport)
+    assert (ending, reply.body, len(peer.requests)) == (expected, body, 1)
+
+
+async def test_endless_headers_are_refused(connected):
+    async with connected(sending(b"HTTP/1.1 200 OK\r\n", b"x: y\r\n" * 100_000)) as (transport, _):
+        assert (await post(transport))[0] == "bad_http"
+
+
+async def test_a_refused_connection_is_named(transport_type):
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        transport = transport_type(parse_address(f"http://127.0.0.1:{unused.getsockname()[1]}"), [], 5)
+        assert (await post(transport))[0] == "connect_failed"
+        await transport.close()
+
+
+async def test_a_connection_closed_as_it_is_reused_gets_one_more_try(connected):
+    async def answer(writer, number):
+        writer.write(OK) if number == 0 else writer.close()
+
+    async with connected(answer) as (transport, peer):
+        assert [(await post(transport))[0] for _ in range(3)] == ["end"] * 3
+    assert peer.connections == 3
+
+
+@pytest.mark.parametrize("transport_type", [PoolTransport])  # httpx's framing is that library's own
+async def test_an_extra_reply_is_never_given_to_the_next_request(connected):
+    async with connected(sending(OK + OK.replace(b"hi", b"no"))) as (transport, _):
+        assert [(await post(transport))[1].body for _ in range(2)] == [b"hi", b"hi"]
+
+
+async def test_no_cookie_is_carried_from_one_request_to_the_next(connected):
+    async with connected(sending(OK.replace(b"X-Kind: test", b"set-cookie: a=b"))) as (transport, peer):
+        await post(transport)
+        await post(transport)
+    assert b"cookie" not in peer.requests[1].lower()
+
+
+async def test_abort_closes_the_connection_and_silences_the_call(connected):
+    async with connected(sending(CHUNKED + b"1\r\na\r\n")) as (transport, peer):
+        collector = Collector()
+        call = transport.post(b"/x", [], b"{}", collector)
+        await collector.has_data.wait()
+        call.abort()
+        await peer.all_closed()
+    assert not collector.ended.done()
+
+
+async def test_many_slow_streams_all_reach_the_backend(connected):
+    async with connected(sending(CHUNKED + b"1\r\na\r\n")) as (transport, peer):
+        collectors = [Collector() for _ in range(300)]
+        calls = [transport.post(b"/x", [], b"{}", collector) for collector in collectors]
+        for collector in collectors:
+            await collector.has_data.wait()
+        assert len(peer.open) == 300
+        for call in calls:
+            call.abort()
+        await peer.all_closed()
+
+
+async def test_cancelling_at_any_moment_leaves_the_pool_usable(connected):
+    moments = random.Random(1)
+    async with connected(sending(OK[:20], OK[20:])) as (transport, _):
+        for _ in range(300):
+            call = transport.post(b"/x", [], b"{}", Collector())
+            for _ in range(moments.randrange(25)):
+                await asyncio.sleep(0)
+            call.abort()
+        assert [(await post(transport))[1].body for _ in range(10)] == [b"hi"] * 10
+
+
+async def test_a_paused_call_holds_back_its_backend(connected):
+    size = 40_000_000
+    head = b"HTTP/1.1 200 OK\r\ncontent-length: %d\r\n\r\n" % size
+    async with connected(sending(head, *[b"x" * 1_000_000] * 40)) as (transport, _):
+        collector, received = Collector(), []
+        call = transport.post(b"/x", [], b"{}", collector)
+        collector.on_data = lambda data: (received.append(len(data)), len(received) == 1 and call.pause())
+        await asyncio.sleep(0.4)
+        assert len(received) <= 1
+        while not received:  # noqa: ASYNC110
+            await asyncio.sleep(0.01)
+        call.resume()
+        assert (await collector.ended, sum(received)) == ("end", size)
+
+
+@pytest.mark.parametrize(("trusted", "expected"), [(True, "end"), (False, "tls_failed")])
+async def test_tls_certificates_are_checked(connected, tmp_path, trusted, expected):
+    authority, tls = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    authority.issue_cert("127.0.0.1").configure_cert(tls)
+    (authority if trusted else trustme.CA()).cert_pem.write_to_path(tmp_path / "ca.pem")
+    async with connected(sending(OK), tls, tmp_path / "ca.pem") as (transport, _):
+        assert (await post(transport))[0] == expected
+
+
+async def test_a_connection_that_vllm_is_about_to_close_is_not_reused(monkeypatch, connected):
+    for module in ("pool", "httpx_transport"):
+        monkeypatch.setattr(f"backends.{module}.IDLE_CONNECTION_LIFETIME_S", 0.05)
+    async with connected(sending(OK)) as (transport, peer):
+        await post(transport)
+        await asyncio.sleep(0.1)
+        await post(transport)
+    assert peer.connections == 2

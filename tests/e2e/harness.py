@@ -1,0 +1,157 @@
+"""A real `farebox serve` process, and the few things that tests do with one."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import anthropic
+import httpx
+import openai
+import yaml
+
+MODEL = "simulated"
+HELLO = [{"role": "user", "content": "Say hello."}]
+# The least that each route needs. With `ignore_eos`, the simulated answer is as long as its limit.
+BODIES = {
+    "chat/completions": {"messages": HELLO},
+    "completions": {"prompt": "Say hello."},
+    "responses": {"input": "Say hello."},
+    "messages": {"messages": HELLO},
+    "embeddings": {"input": "Say hello."},
+}
+STREAMING_ROUTES = [route for route in BODIES if route != "embeddings"]
+EVERY_WAY = [*((route, False) for route in BODIES), *((route, True) for route in STREAMING_ROUTES)]
+
+
+def body_for(route, stream=False, tokens=8, **more):
+    body = {"model": MODEL, **BODIES[route]}
+    if route != "embeddings":
+        limit_key = "max_output_tokens" if route == "responses" else "max_tokens"
+        body |= {limit_key: tokens, "temperature": 0, "stream": stream}
+    return body | more
+
+
+def backend(name, server, usd_per_hour=3.6, **more):
+    return {"name": name, "url": server.url, "usd_per_hour": usd_per_hour, **more}
+
+
+def eventually(check, timeout_s=15):
+    """Poll until `check` gives something true, and return that."""
+    deadline_s = time.monotonic() + timeout_s
+    while not (found := check()):
+        assert time.monotonic() < deadline_s, f"still false after {timeout_s} s"
+        time.sleep(0.02)
+    return found
+
+
+def farebox(*arguments, cwd=None, env=None):
+    command = [sys.executable, "-m", "farebox", *map(str, arguments)]
+    environment = {**os.environ, **(env or {})}
+    return subprocess.run(
+        command, capture_output=True, text=True, cwd=cwd, env=environment, timeout=90, check=False
+    )
+
+
+class Gateway:
+    def __init__(self, folder: Path, **config):
+        self.folder = folder
+        self.config_file = folder / "farebox.yaml"
+        self.config = {"listen": "127.0.0.1:0", "scrape_interval": "0.1s", "probe_interval": "0.2s"}
+        self.write_config(**config)
+        self.process = None
+
+    def __enter__(self):
+        return self.start()
+
+    def __exit__(self, *_):
+        if self.process.poll() is None:
+            self.stop()
+        assert "exception" not in self.log, self.log
+
+    def write_config(self, **changes):
+        self.config |= changes
+        self.config_file.write_text(yaml.safe_dump(self.config))
+
+    def reload(self, **changes):
+        before = len(self.logged("config_reloaded"))
+        self.write_config(**changes)
+        eventually(lambda: len(self.logged("config_reloaded")) > before)
+
+    def start(self, *flags, **popen_options):
+        with (self.folder / "log").open("a") as log:
+            command = [sys.executable, "-m", "farebox", "serve", *flags]
+            self.process = subprocess.Popen(
+                command, cwd=self.folder, stdout=subprocess.PIPE, stderr=log, text=True, **popen_options
+            )
+        line = self.process.stdout.readline()
+        assert "base_url" in line, self.log
+        self.url = line.split()[-1].removesuffix("/v1")
+        self.http = httpx.Client(base_url=self.url, timeout=30, trust_env=False)
+        return self
+
+    def stop(self, how=signal.SIGTERM):
+        self.process.send_signal(how)
+        try:
+            return self.process.wait(30)
+        finally:
+            self.process.kill()
+            self.process.stdout.close()
+            self.http.close()
+
+    @property
+    def log(self):
+        return (self.folder / "log").read_text()
+
+    def logged(self, event):
+        lines = [json.loads(line) for line in self.log.splitlines(keepends=True) if line.endswith("\n")]
+        return [line for line in lines if line["event"] == event]
+
+    def openai(self, key="unused"):
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key=key, max_retries=0)
+
+    def anthropic(self, key="unused"):
+        return anthropic.Anthropic(base_url=self.url, api_key=key, max_retries=0)
+
+    def post(self, route, stream=False, key=None, **fields):
+        return self.http.post(f"/v1/{route}", json=body_for(route, stream, **fields), headers=bearer(key))
+
+    def open_stream(self, route, **fields):
+        return self.http.stream("POST", f"/v1/{route}", json=body_for(route, True, **fields))
+
+    def get(self, path, **parameters):
+        reply = self.http.get(path, params=parameters, headers=bearer(self.config.get("admin_key")))
+        assert reply.status_code == 200, reply.text
+        return reply
+
+    def backends(self):
+        return {each["name"]: each for each in self.get("/farebox/status").json()["backends"]}
+
+    def wait_for_state(self, name, state):
+        eventually(lambda: self.backends()[name]["state"] == state)
+
+    def wait_until_idle(self):
+        eventually(lambda: self.get("/farebox/status").json()["in_flight"] == 0)
+        assert [each["in_flight"] for each in self.backends().values() if each["in_flight"]] == []
+
+    def row(self, reply):
+        """The ledger's row for a reply, with its explanation, once the request has ended."""
+        path = f"/farebox/requests/{reply.headers['x-farebox-request-id']}"
+
+        def ended():
+            found = self.http.get(path, headers=bearer(self.config.get("admin_key")))
+            return found.status_code == 200 and found.json()["outcome"] != "running" and found.json()
+
+        return eventually(ended)
+
+    def run(self, *arguments):
+        done = farebox(*arguments, "--format", "json", cwd=self.folder)
+        assert done.returncode == 0, done.stderr
+        return json.loads(done.stdout)
+
+
+def bearer(key):
+    return {"authorization": f"Bearer {key}"} if key else {}

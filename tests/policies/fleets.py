@@ -1,0 +1,44 @@
+"""The reference fleet: Qwen3-32B on a TPU v6e-4 and on two H100s."""
+
+from random import Random
+
+from policies.dispatcher import Dispatcher
+from policies.job import Job
+from policies.profile import Profile, Shape
+from policies.replica import Replica, State
+from policies.targets import LatencyTargets
+from policies.tariff import Tariff, TokenPrices
+
+TPU = Profile(0.0198, 45.0e-6, 66e-6, 199e-9, 3.5e-9, 170_000, 256, 2048)
+GPU = Profile(0.0147, 51.5e-6, 66e-6, 41.6e-9, 3.8e-9, 280_000, 256, 2048)
+
+
+def tariff(profile, usd_per_hour):
+    return Tariff(profile, 0.05, round(usd_per_hour * 1e9))
+
+
+def replica(name, profile=GPU, usd_per_hour=7.98, context=None, **more):
+    return Replica(name, tariff(profile, usd_per_hour), {"m": context}, **{"state": State.READY, **more})
+
+
+def tpu(name="tpu", usd_per_hour=5.40, **more):
+    return replica(name, TPU, usd_per_hour, **more)
+
+
+def gpu(name="gpu", usd_per_hour=7.98, **more):
+    return replica(name, GPU, usd_per_hour, **more)
+
+
+def hosted(name="hosted", nano_per_million=1):
+    prices = TokenPrices(nano_per_million, nano_per_million, nano_per_million)
+    return Replica(name, Tariff(GPU, 0.05, 0, prices), {"m": None}, state=State.READY)
+
+
+def dispatcher(*replicas):
+    made = Dispatcher(LatencyTargets(), Random(1))
+    made.set_fleet(replicas)
+    return made
+
+
+def job(input_tokens, output_tokens, **more):
+    return Job("m", Shape(input_tokens, output_tokens), input_tokens + output_tokens, **more)

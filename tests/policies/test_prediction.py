@@ -1,0 +1,45 @@
+from policies.prediction import OutputPredictor, PromptEstimator, output_kind
+from policies.recent import RecentMap
+
+
+def test_bytes_per_token_is_learned_for_each_model():
+    prompts = PromptEstimator()
+    prompts.observe("dense", 6000, 3000)
+    assert (prompts.estimate("dense", 7000, 0), prompts.estimate("other", 7000, 0)) == (3500, 1750)
+
+
+def test_short_prompts_that_are_mostly_template_do_not_inflate_long_ones():
+    prompts = PromptEstimator()
+    prompts.observe("m", 40, 33)
+    assert prompts.estimate("m", 40_000, 0) == 10_000
+
+
+def test_with_no_history_the_output_is_the_limit_or_a_default():
+    outputs = OutputPredictor()
+    guesses = [
+        outputs.predict(output_kind("t", "m", 100, limit), 0, 0, limit) for limit in (28, None, 32_000)
+    ]
+    assert guesses == [28, 256, 2048]
+
+
+def test_history_is_kept_by_tenant_and_by_opening_within_the_request_s_limits():
+    outputs, kind = OutputPredictor(), output_kind("t", "m", 100, 1000)
+    for _ in range(3):
+        outputs.observe(kind, 1, 10)
+        outputs.observe(kind, 2, 900)
+    assert [outputs.predict(kind, opening, 0, 1000) for opening in (1, 2, 3)] == [10, 900, 455]
+    assert (outputs.predict(kind, 1, 50, 1000), outputs.predict(kind, 2, 0, 600)) == (50, 600)
+    assert outputs.predict(output_kind("other", "m", 100, 1000), 1, 0, 1000) == 1000
+
+
+def test_answers_cut_at_a_low_limit_say_nothing_of_a_high_one():
+    outputs = OutputPredictor()
+    outputs.observe(output_kind("t", "m", 8000, 16), 0, 16)
+    assert outputs.predict(output_kind("t", "m", 8000, 1024), 0, 0, 1024) == 1024
+
+
+def test_a_recent_map_drops_what_was_put_longest_ago():
+    recent = RecentMap(2)
+    for key in "abac":
+        recent.put(key, 0)
+    assert list(recent) == ["a", "c"]
