@@ -3,16 +3,21 @@ BIN := .venv/bin
 
 .PHONY: demo test lint bench constraints
 
-.venv/installed: pyproject.toml constraints.txt
+# The demo needs no test tools, so it starts sooner without them.
+.venv/runnable: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable .
+	touch $@
+
+.venv/installed: .venv/runnable
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
-demo: .venv/installed
+demo: .venv/runnable
 	$(BIN)/farebox demo
 
 test: .venv/installed
-	$(BIN)/pytest --numprocesses 3
+	$(BIN)/pytest --numprocesses 3 --dist loadfile
 
 lint: .venv/installed
 	$(BIN)/ruff check .
