@@ -58,19 +58,20 @@ def claims_by_backend(
 
 
 def store_claims(connection: Connection, backend: str, claims: Iterable[Claim]) -> None:
-    # Brief claims are kept apart from long ones, or reading a slice would decode its whole minute.
+    # A block holds claims of like duration, or one long claim would have every slice decode them all.
     brief: defaultdict[int, list[Claim]] = defaultdict(list)
-    lasting: defaultdict[int, list[Claim]] = defaultdict(list)
+    lasting: defaultdict[tuple[int, int], list[Claim]] = defaultdict(list)
     for claim in claims:
         slice_us = claim.start_us - claim.start_us % SLICE_US
         if claim.end_us <= slice_us + SLICE_US:
             brief[slice_us].append(claim)
         else:
+            magnitude = ((claim.end_us - claim.start_us) // SLICE_US).bit_length()
             for minute_us in range(floor_to(slice_us, MINUTE_US), claim.end_us, MINUTE_US):
-                lasting[minute_us].append(claim)
+                lasting[minute_us, magnitude].append(claim)
 
     blocks = [(slice_us, slice_us + SLICE_US, members) for slice_us, members in brief.items()]
-    for minute_us, members in lasting.items():
+    for (minute_us, _), members in lasting.items():
         start_us = floor_to(min(claim.start_us for claim in members), SLICE_US)
         end_us = ceil_to(max(claim.end_us for claim in members), SLICE_US)
         blocks.append((max(start_us, minute_us), min(end_us, minute_us + MINUTE_US), members))

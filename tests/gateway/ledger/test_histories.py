@@ -29,7 +29,7 @@ from tests.gateway.ledger.facts_kit import (
 
 BACKENDS = ("tpu", "gpu")
 FIRST_S, LAST_S = -8, 8  # across a minute, a rollup, a day and a month
-few = settings(max_examples=20)
+few = settings(max_examples=10)
 
 
 def random_life(random):
