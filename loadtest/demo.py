@@ -124,7 +124,7 @@ class Demo:
 
     def _summary(self, data_dir: Path) -> list[Block]:
         routed = self._routed
-        rows = [
+        rows: list[tuple[object, ...]] = [
             (
                 each.tenant,
                 each.describe(),
