@@ -7,8 +7,6 @@ settling exactly-once when several gateways and commands work on one ledger.
 import contextlib
 import os
 import sqlite3
-import subprocess
-import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -40,18 +38,12 @@ class Database:
                 os.close(os.open(self.path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, layout.PRIVATE_FILE))
             self._inode = self.path.stat().st_ino
 
-    def migrate(self, *, in_subprocess: bool = False) -> None:
-        """Bring the schema up to date. A subprocess keeps Alembic out of a long-lived process's memory."""
+    def migrate(self) -> None:
+        """Bring the schema up to date. Alembic is large, so it is imported only if there is work for it."""
         with self._transaction("BEGIN") as connection:
             revision = _revision(connection) if inspect(connection).has_table("alembic_version") else None
         refuse_newer(revision, self.path)
         if revision == SCHEMA_REVISION:
-            return
-        if in_subprocess:
-            command = [sys.executable, "-P", "-m", "gateway.ledger.migrations", str(self.data_dir)]
-            done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True)
-            if done.returncode:
-                raise LedgerError(done.stderr.strip() or f"cannot migrate the ledger {self.path}")
             return
         from gateway.ledger.migrations import upgrade
 

@@ -73,7 +73,7 @@ class Upkeep:
         try:
             if self._database is None:
                 self._database = Database(self._data_dir, wait_s=_WAIT_S)
-                self._database.migrate(in_subprocess=True)
+                self._database.migrate()
             yield self._database
         except LedgerError:
             self.close()
