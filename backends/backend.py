@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import suppress
+from copy import copy
 from pathlib import Path
 from time import monotonic
 from typing import Literal, Protocol
@@ -77,6 +78,13 @@ class Backend:
         self._progress: object = None
         self._progress_s = monotonic()
         self._take_models({})
+
+    def succeed(self, earlier: "Backend") -> None:
+        """Start from what is known of the same server, so that new settings do not wait on a probe."""
+        self.health, self.is_vllm = copy(earlier.health), earlier.is_vllm
+        self._take_models(earlier.models)
+        if self.health.state is State.FAILING:
+            self._failing.set()
 
     async def watch(self) -> None:
         """Runs until cancelled."""

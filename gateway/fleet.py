@@ -38,6 +38,9 @@ class Fleet:
         wanted = [current.get(spec) or Backend(spec, self) for spec in specs]
         for backend in wanted:
             if backend not in self._watches:
+                for earlier in current.values():
+                    if (earlier.spec.name, earlier.spec.address) == (backend.spec.name, backend.spec.address):
+                        backend.succeed(earlier)
                 self._watches[backend] = asyncio.create_task(self._watch(backend))
         with suppress(TimeoutError):
             async with asyncio.timeout(_FIRST_PROBE_WAIT_S):

@@ -8,6 +8,7 @@ import signal
 import socket
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager, suppress
+from time import monotonic
 from typing import Any
 
 import uvicorn
@@ -28,6 +29,7 @@ from policies.errors import FareboxError
 _CALLER_KEEP_ALIVE_S = 620
 # After SIGTERM, load balancers take a moment to notice that /readyz fails.
 _LATE_ARRIVALS_S = 5.0
+_STALL_CHECK_INTERVAL_S = 1.0
 _BACKLOG = 4096
 
 
@@ -64,6 +66,7 @@ async def _run(
         listener.listen(_BACKLOG)
         serving = _background(server.serve([listener]), service)
         jobs.append(_background(service.keep_time(), service))
+        jobs.append(_background(_drop_stalled_callers(service, server), service))
         if reloader is not None:
             jobs.append(_background(reloader.run(service), service))
         _tune_garbage_collector()
@@ -81,6 +84,16 @@ async def _run(
     log(logging.INFO, "stopped")
     if service.failure is not None:
         raise FareboxError("stopped after an internal error; the log has its stack")
+
+
+async def _drop_stalled_callers(service: Service, server: _Server) -> None:
+    """By connection, because a head comes before its request and an unread reply outlives it."""
+    while True:
+        await asyncio.sleep(_STALL_CHECK_INTERVAL_S)
+        now_s, idle_s = monotonic(), service.config.timeouts.idle
+        for connection in list(server.server_state.connections):
+            if isinstance(connection, CallerConnection):
+                connection.check_time(now_s, idle_s)
 
 
 async def _drain(service: Service, server: _Server, hurry: asyncio.Event) -> None:

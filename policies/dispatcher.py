@@ -55,6 +55,7 @@ class Dispatcher:
         self.targets = targets
         self.pools: dict[str, Pool] = {}
         self.has_rented = False
+        self.has_unlisted = False  # some backend's models are not known
         self._replicas: list[Replica] = []
         self._random = random
         self._refreshed_s = float("-inf")
@@ -63,6 +64,7 @@ class Dispatcher:
         """Call again whenever the backends, their models or prices, or the targets change."""
         self._replicas = list(replicas)
         self.has_rented = any(replica.tariff.token_prices is None for replica in self._replicas)
+        self.has_unlisted = not all(replica.context_by_model for replica in self._replicas)
         by_model: dict[str, list[Replica]] = {}
         for replica in self._replicas:
             for model in replica.context_by_model:

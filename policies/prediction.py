@@ -9,6 +9,8 @@ DEFAULT_OUTPUT_TOKENS = 256
 # Agents send limits of 32,000 and more that they almost never reach.
 LONGEST_GUESS_TOKENS = 2048
 
+_MOST_BYTES_PER_TOKEN = 8
+_LONGEST_TEMPLATE_TOKENS = 1000
 _MEMORY_SAMPLES = 32
 _OPENING_TRUSTED_AFTER_SAMPLES = 3
 _MAX_ENTRIES = 8192
@@ -35,24 +37,27 @@ class _RunningMean:
 class PromptEstimator:
     """Prompt tokens from bytes.
 
-    The ratio is learned per model and order of size, because a short prompt is mostly chat template.
+    The ratio is learned per order of size, because a short prompt is mostly chat template. It is per
+    tenant, and bounded, because a cancelled request is billed from it.
     """
 
     def __init__(self) -> None:
-        self._tokens_per_byte: RecentMap[tuple[str, int], _RunningMean] = RecentMap(_MAX_ENTRIES)
+        self._tokens_per_byte: RecentMap[tuple[str, str, int], _RunningMean] = RecentMap(_MAX_ENTRIES)
 
-    def estimate(self, model: str, text_bytes: int, images: int) -> int:
-        mean = self._tokens_per_byte.get((model, text_bytes.bit_length()))
+    def estimate(self, tenant: str, model: str, text_bytes: int, images: int) -> int:
+        mean = self._tokens_per_byte.get((tenant, model, text_bytes.bit_length()))
         text_tokens = text_bytes / DEFAULT_BYTES_PER_TOKEN if mean is None else text_bytes * mean.value
         return round(text_tokens) + images * TOKENS_PER_IMAGE or 1
 
-    def observe(self, model: str, text_bytes: int, reported_tokens: int) -> None:
+    def observe(self, tenant: str, model: str, text_bytes: int, reported_tokens: int) -> None:
         """Learn from a prompt that held only text."""
-        key = (model, text_bytes.bit_length())
+        if reported_tokens * _MOST_BYTES_PER_TOKEN < text_bytes:
+            return  # padding, not prose
+        key = (tenant, model, text_bytes.bit_length())
         mean = self._tokens_per_byte.get(key)
         if mean is None:
             self._tokens_per_byte.put(key, mean := _RunningMean())
-        mean.add(reported_tokens / text_bytes)
+        mean.add(min(reported_tokens, text_bytes + _LONGEST_TEMPLATE_TOKENS) / text_bytes)
 
 
 def output_kind(tenant: str, model: str, input_tokens: int, limit_tokens: int | None) -> OutputKind:

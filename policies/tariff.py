@@ -6,6 +6,8 @@ from policies.money import divide_rounded
 from policies.profile import Profile, Shape
 
 NS_PER_HOUR = 3_600_000_000_000
+# No real request comes near it. It keeps absurd token counts from overflowing what stores a fare.
+MAX_WORK_S = 86_400.0
 
 
 class TokenPrices(Struct, frozen=True, gc=False):
@@ -35,9 +37,8 @@ class Tariff(Struct, frozen=True, gc=False):
     def work_ns(self, shape: Shape) -> int:
         """The time that the request takes of a well-loaded backend."""
         profile = self.profile
-        return round(
-            (profile.prefill_work_s(shape) + profile.decode_work_s(shape, self.per_token_target_s)) * 1e9
-        )
+        work_s = profile.prefill_work_s(shape) + profile.decode_work_s(shape, self.per_token_target_s)
+        return round((work_s if work_s < MAX_WORK_S else MAX_WORK_S) * 1e9)
 
     def fare_nano(self, shape: Shape, work_ns: int) -> int:
         if self.token_prices is not None:

@@ -17,12 +17,14 @@ from gateway.config.values import MAX_BACKEND_NAME_LENGTH, resolve_path
 from policies.errors import InputError
 
 __all__ = [
+    "checked_config",
     "config_from_flags",
     "config_path",
     "config_warnings",
     "key_digest",
     "load_config",
     "load_data_dir",
+    "open_document",
     "parse_listen",
     "with_overrides",
 ]
@@ -36,9 +38,16 @@ def config_path(path: Path | None) -> Path:
 
 def load_config(path: Path | None) -> Config:
     """Raises one InputError that lists every problem found."""
+    return checked_config(open_document(path))
+
+
+def open_document(path: Path | None) -> Document:
     if path is None and not _DEFAULT_PATH.exists():
         raise InputError(f"there is no {_DEFAULT_PATH} in this folder; write one, or name one with --config")
-    document = Document(config_path(path))
+    return Document(config_path(path))
+
+
+def checked_config(document: Document) -> Config:
     config, problems = validate(Config, document, _outline())
     problems += broken_rules(document.data)
     if config is None or problems:

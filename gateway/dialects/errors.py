@@ -9,6 +9,9 @@ from policies.errors import FareboxError
 
 ErrorStyle = Literal["openai", "responses", "anthropic"]
 
+# Finish reasons and statuses with which a backend dresses a failure as an answer.
+ABORTED = ("abort", "error", "cancelled", "failed")
+
 _MAX_MESSAGE_CHARS = 2000
 _ANTHROPIC_TYPES = {
     400: "invalid_request_error",
@@ -95,6 +98,10 @@ class BackendError(msgspec.Struct):
 
     def fits(self, style: ErrorStyle) -> bool:
         return self.style == ("openai" if style == "responses" else style)
+
+
+def aborted() -> BackendError:
+    return BackendError(500, "it aborted the request", b"", None)
 
 
 def read_backend_error(body: bytes, status: int | None = None) -> BackendError:

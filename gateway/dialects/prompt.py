@@ -12,6 +12,7 @@ from gateway.dialects.errors import bad_request
 
 _OPENING_BYTES = 256
 _MAX_CONTENT_DEPTH = 4
+MAX_ITEMS = 50_000  # messages and their parts together, or prompts
 _QUOTE, _BRACKET, _BRACE = b'"[{'
 _ABSENT = Raw(b"null")
 _FIRST_ITEM = re.compile(rb"\[\s*(.)", re.DOTALL)
@@ -32,6 +33,14 @@ class PromptSize(Struct, gc=False):
     prompts: int = 1
     longest_share: float = 1.0  # the longest prompt's share of them all
     opening: int = 0  # a hash of the first bytes
+    items: int = 0
+
+    def count_items(self, more: int, key: str) -> None:
+        self.items += more
+        if self.items > MAX_ITEMS:
+            raise bad_request(
+                "too_many_items", f"`{key}` has over {MAX_ITEMS:,} items or content parts.", key
+            )
 
 
 class _Message(Struct, gc=False):
@@ -82,10 +91,11 @@ def measure_conversation(fields: Mapping[str, Raw], key: str, preamble_keys: tup
     except msgspec.ValidationError:
         expected = "a string or an array of objects" if key == "input" else "an array of objects"
         raise bad_request("invalid_type", f"`{key}` must be {expected}.", key) from None
+    size.count_items(len(messages), key)
     for message in messages:
         content = message.output if message.content is _ABSENT else message.content
         if memoryview(content)[0] == _BRACKET:
-            _set_media_apart(content, size, _MAX_CONTENT_DEPTH)
+            _set_media_apart(content, size, key, _MAX_CONTENT_DEPTH)
     return size
 
 
@@ -106,6 +116,7 @@ def measure_prompts(fields: Mapping[str, Raw], key: str) -> PromptSize:
         size.token_ids = bytes(raw).count(b",") + 1
         return size
     items = _decode_items(raw)
+    size.count_items(len(items), key)
     size.prompts = len(items)
     size.longest_share = max(map(len, items)) / sum(map(len, items))
     if first_item[1] == b'"' or _QUOTE in bytes(raw):
@@ -150,9 +161,11 @@ def _required(fields: Mapping[str, Raw], key: str) -> Raw:
     return raw
 
 
-def _set_media_apart(parts: Raw, size: PromptSize, depth_left: int) -> None:
+def _set_media_apart(parts: Raw, size: PromptSize, key: str, depth_left: int) -> None:
     """Base64 is not text: count each such part as one piece of media."""
-    for raw in _decode_items(parts):
+    items = _decode_items(parts)
+    size.count_items(len(items), key)
+    for raw in items:
         if memoryview(raw)[0] != _BRACE:
             continue
         try:
@@ -163,4 +176,4 @@ def _set_media_apart(parts: Raw, size: PromptSize, depth_left: int) -> None:
             size.media += 1
             size.text_bytes -= len(raw)
         elif depth_left and memoryview(part.content)[0] == _BRACKET:
-            _set_media_apart(part.content, size, depth_left - 1)
+            _set_media_apart(part.content, size, key, depth_left - 1)

@@ -5,12 +5,18 @@ from typing import Any
 import msgspec
 from msgspec import Raw, Struct
 
-from gateway.dialects.errors import BackendError, read_backend_error
+from gateway.dialects.errors import ABORTED, BackendError, aborted, read_backend_error
 from gateway.dialects.prompt import texts_in
 from gateway.dialects.usage import Usage, decode_leniently, read_usage
 
 
+class _Choice(Struct, gc=False):
+    finish_reason: Any = None
+
+
 class _Reply(Struct, gc=False):
+    choices: list[_Choice] | None = None
+    status: Any = None
     usage: Raw = Raw(b"null")
     error: Any = None
 
@@ -34,7 +40,12 @@ def read_reply(body: bytes) -> Usage | BackendError | None:
         reply = decode_leniently(body, _reply_decoder)
     if reply is None:
         return BackendError(500, "its reply is not a JSON object", b"", None)
-    return read_backend_error(body) if reply.error else read_usage(reply.usage)
+    if reply.error:
+        return read_backend_error(body)
+    for choice in reply.choices or ():
+        if choice.finish_reason in ABORTED:
+            return aborted()
+    return aborted() if reply.status in ABORTED else read_usage(reply.usage)
 
 
 def answer_texts(body: bytes) -> list[str]:

@@ -33,6 +33,9 @@ REFUSED_FIELDS = frozenset(
     }
 )
 _GUARDED_FIELDS = OWNED_FIELDS | REFUSED_FIELDS | {"chat_template_kwargs"}
+# Decoding takes time and memory by the value, not by the byte. A million token ids are well under this.
+MAX_SEPARATORS = 2_000_000
+_MAX_FIELDS = 1000
 _STATEFUL_FIELDS = ("previous_response_id", "conversation")
 
 _NULL, _TRUE, _FALSE = Raw(b"null"), Raw(b"true"), Raw(b"false")
@@ -74,12 +77,19 @@ class ParsedRequest(Struct):
 
 
 def parse_request(route: Route, body: bytes, config: Config) -> ParsedRequest:
+    if len(body) > MAX_SEPARATORS and max(body.count(b","), body.count(b'"')) > MAX_SEPARATORS:
+        message = f"The body has too many values: over {MAX_SEPARATORS:,} commas or quotation marks."
+        raise ApiError(413, "request_too_large", message)
     try:
         fields = _decode_object(body)
+        if len(fields) > _MAX_FIELDS:
+            raise bad_request("invalid_json", f"The body has over {_MAX_FIELDS:,} top-level fields.")
         controls = read_controls(fields)
         size = _measure(route, fields)
         if not _GUARDED_FIELDS.isdisjoint(fields):
             _guard(fields, config.allow_fields)
+        streamed = bool(controls.stream) and route.stream_reader is not None
+        hide_usage = streamed and route.stream_reader is CompletionStream and _ask_for_usage(fields, controls)
     except msgspec.ValidationError:
         raise bad_request("invalid_json", "The body must be a JSON object.") from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
@@ -88,11 +98,9 @@ def parse_request(route: Route, body: bytes, config: Config) -> ParsedRequest:
         raise bad_request("invalid_json", "The body is nested too deeply.") from None
     if route is RESPONSES:
         _keep_stateless(fields, controls)
-    streamed = bool(controls.stream) and route.stream_reader is not None
     if controls.stream is not None:
         # Not every server reads "false" as vLLM does.
         fields["stream"] = _TRUE if controls.stream else _FALSE
-    hide_usage = streamed and route.stream_reader is CompletionStream and _ask_for_usage(fields, controls)
     sequences = _count_sequences(route, controls, size, config.limits)
     limit_tokens = _limit_output(route, fields, controls, config.limits)
     return ParsedRequest(route, fields, controls, size, streamed, hide_usage, sequences, limit_tokens)

@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 import msgspec
 from msgspec import Raw, Struct
 
-from gateway.dialects.errors import BackendError, read_backend_error
+from gateway.dialects.errors import ABORTED, BackendError, aborted, read_backend_error
 from gateway.dialects.sse import EVENT_END, EventSplitter, event_data
 from gateway.dialects.usage import Usage, decode_leniently, read_usage
 
@@ -107,9 +107,9 @@ class _ToolCall(Struct, gc=False):
 
 class _Delta(Struct, gc=False):
     role: str | None = None
-    content: str | None = None
-    reasoning: str | None = None
-    reasoning_content: str | None = None
+    content: Any = None  # some servers send a list of parts
+    reasoning: Any = None
+    reasoning_content: Any = None
     tool_calls: list[_ToolCall] | None = None
 
 
@@ -134,7 +134,8 @@ class CompletionStream(StreamReader):
 
     def __init__(self, sequences: int, hide_usage: bool, keep_text: bool) -> None:
         super().__init__(sequences, hide_usage, keep_text)
-        self._finished: set[int | None] = set()
+        self._begun: set[int] = set()  # choices after the first
+        self._finished: set[int] = set()
         self._output_by_choice: dict[int | None, int] = {}
 
     def _take(self, event: bytes, payload: bytes, decoded: _Chunk) -> bool:
@@ -144,16 +145,18 @@ class CompletionStream(StreamReader):
         for choice in choices or ():
             delta = choice.delta
             text = choice.text if delta is None else delta.content or _other_text(delta)
+            if choice.index and len(self._begun) < self._sequences:
+                self._begun.add(choice.index)
             if text:
-                self._output(text)
+                self._output(text if isinstance(text, str) else "")
             elif not choice.finish_reason and (delta is None or delta.role is None):
                 self.has_output = True  # a token with no text of its own
             if choice.finish_reason:
-                if choice.finish_reason in ("abort", "error"):
-                    return self._fail(BackendError(500, "the backend aborted the request", b"", None))
+                if choice.finish_reason in ABORTED:
+                    return self._fail(aborted())
                 self.has_output = True
                 if len(self._finished) < self._sequences:
-                    self._finished.add(choice.index)
+                    self._finished.add(choice.index or 0)
                 self.complete = len(self._finished) == self._sequences
         if decoded.usage is _NULL or decoded.usage == _NULL:
             return True
@@ -178,12 +181,13 @@ class CompletionStream(StreamReader):
         if payload.strip() != b"[DONE]":
             self.has_output = True
             return True
-        if self._finished:
+        # A server may ignore `n`, so only the choices that it began must have finished.
+        if 0 in self._finished and self._begun <= self._finished:
             return self._close(event)
         return self._fail(BackendError(500, "the stream ended with no finish reason", b"", None))
 
 
-def _other_text(delta: _Delta) -> str | None:
+def _other_text(delta: _Delta) -> Any:
     if delta.tool_calls:
         functions = [call.function for call in delta.tool_calls if call.function]
         return "".join(str(function.arguments or "") for function in functions) or " "
@@ -192,6 +196,7 @@ def _other_text(delta: _Delta) -> str | None:
 
 class _WithUsage(Struct, gc=False):
     usage: Raw = _NULL
+    status: Any = None
 
 
 class _ResponsesEvent(Struct, gc=False):
@@ -211,7 +216,10 @@ class ResponsesStream(StreamReader):
         elif decoded.error or kind in ("error", "response.failed"):
             return self._fail(read_backend_error(payload))
         elif kind in ("response.completed", "response.incomplete"):
-            self.usage = read_usage(decoded.response.usage) if decoded.response else None
+            response = decoded.response or _WithUsage()
+            if response.status in ABORTED:
+                return self._fail(aborted())
+            self.usage = read_usage(response.usage)
             return self._close(event)
         elif kind.endswith(".done"):
             self.has_output = True
@@ -222,6 +230,7 @@ class _MessagesDelta(Struct, gc=False):
     text: str | None = None
     thinking: str | None = None
     partial_json: str | None = None
+    stop_reason: Any = None
 
 
 class _MessagesEvent(Struct, gc=False):
@@ -243,7 +252,7 @@ class MessagesStream(StreamReader):
             return self._fail(read_backend_error(payload))
         elif kind == "message_start" and decoded.message is not None:
             self.running_usage = read_usage(decoded.message.usage)
-        elif kind == "message_delta":
+        elif kind == "message_delta" and delta is not None and delta.stop_reason:
             self.has_output = self.complete = True
             self.usage = read_usage(decoded.usage, self.running_usage)
         elif kind == "message_stop":

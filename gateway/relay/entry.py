@@ -10,24 +10,28 @@ from policies.dispatcher import Placement
 from policies.profile import Shape
 
 _MAX_PASSED_OVER = 8
+_MAX_PREDICTION = 10**13
+
+
+def _bounded(prediction: float) -> int:
+    """Predictions follow from what a caller asks for, and a record must hold them whatever that is."""
+    return round(prediction) if 0 <= prediction < _MAX_PREDICTION else _MAX_PREDICTION * (prediction > 0)
 
 
 def open_attempt(entry: Request, started_s: float, placement: Placement, tariff_version: int) -> None:
     quote, runner_up = placement.quote, placement.runner_up
+    first_token_us = _bounded(quote.first_token_s * 1e6)
     choice = Choice(
-        round(quote.fare_nano),
-        round(quote.queue_price_nano),
-        placement.in_flight,
-        round(quote.first_token_s * 1e6),
+        _bounded(quote.fare_nano), _bounded(quote.queue_price_nano), placement.in_flight, first_token_us
     )
     if runner_up is not None:
         choice.runner_up = runner_up.replica.name
-        choice.runner_up_fare_nano = round(runner_up.fare_nano)
-        choice.runner_up_queue_price_nano = round(runner_up.queue_price_nano)
+        choice.runner_up_fare_nano = _bounded(runner_up.fare_nano)
+        choice.runner_up_queue_price_nano = _bounded(runner_up.queue_price_nano)
     if placement.passed_over:
         choice.passed_over = tuple(placement.passed_over[:_MAX_PASSED_OVER])
     start_us = entry.start_us + int((monotonic() - started_s) * 1e6)
-    work_ns = round(quote.work_s * 1e9)
+    work_ns = _bounded(quote.work_s * 1e9)
     entry.attempts.append(Attempt(placement.replica.name, tariff_version, start_us, choice, work_ns))
 
 

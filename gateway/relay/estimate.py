@@ -18,6 +18,7 @@ _ESTIMATE_MARGIN = 1.5
 _TEMPLATE_TOKENS_PER_TEXT = 5
 # Beyond this, words are counted instead of tokens: it is over any context either way.
 _MAX_TOKENIZED_BYTES = 8 * 1024 * 1024
+_LONGEST_ANSWER_TOKENS = 131_072  # where no backend states a context limit
 
 
 class Estimate(Struct, gc=False):
@@ -33,7 +34,9 @@ class Estimator:
 
     async def estimate(self, request: ParsedRequest, tenant: Tenant, model: str, pool: Pool) -> Estimate:
         size, controls, limit_tokens = request.size, request.controls, request.limit_tokens
-        input_tokens = size.token_ids or self._prompts.estimate(model, size.text_bytes, size.media)
+        input_tokens = size.token_ids or self._prompts.estimate(
+            tenant.name, model, size.text_bytes, size.media
+        )
         margin = 1.0 if size.token_ids else _ESTIMATE_MARGIN
         shortest = pool.shortest_context_tokens
         if (truncate_to := _truncation_tokens(request, pool)) is not None:
@@ -51,6 +54,8 @@ class Estimator:
         if pool.longest_context_tokens is not None:
             room_tokens = pool.longest_context_tokens - round(longest_prompt_tokens)
             answer_tokens = min(answer_tokens, max(room_tokens, 1))
+        elif answer_tokens > _LONGEST_ANSWER_TOKENS:
+            answer_tokens = _LONGEST_ANSWER_TOKENS
         job = Job(
             model,
             Shape(input_tokens, answer_tokens * request.sequences, 0, size.prompts, request.sequences),
@@ -66,7 +71,8 @@ class Estimator:
         """Take in the reported counts of a request that ran to its end."""
         size, controls = request.size, request.controls
         if size.text_bytes and not size.media and not _may_truncate(request):
-            self._prompts.observe(estimate.job.model, size.text_bytes, usage.input_tokens)
+            tenant, model, _, _ = estimate.output_kind
+            self._prompts.observe(tenant, model, size.text_bytes, usage.input_tokens)
         if request.limit_tokens != 0 and not controls.ignore_eos:
             self._outputs.observe(estimate.output_kind, size.opening, usage.output_tokens / request.sequences)
 

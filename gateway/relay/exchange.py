@@ -38,7 +38,7 @@ class Exchange:
         self.keep_alive_due = False
         self._receive = receive
         self._send = send
-        self._waiting_on_caller_since_s: float | None = None
+        self._awaiting_body_since_s: float | None = None
         self._kept_alive_s = self.started_s
         if self.connection.is_closed:
             self.caller_left()
@@ -48,7 +48,7 @@ class Exchange:
         self._check_headers(limit_bytes)
         pieces = []
         size_bytes = 0
-        self._waiting_on_caller_since_s = self.started_s
+        self._awaiting_body_since_s = self.started_s
         try:
             while True:
                 message = await self._receive()
@@ -61,9 +61,9 @@ class Exchange:
                     raise _too_large(limit_bytes)
                 if not message["more_body"]:
                     return b"".join(pieces)
-                self._waiting_on_caller_since_s = monotonic()
+                self._awaiting_body_since_s = monotonic()
         finally:
-            self._waiting_on_caller_since_s = None
+            self._awaiting_body_since_s = None
 
     async def start_stream(self, headers: Headers) -> None:
         self.is_streaming = True
@@ -95,7 +95,7 @@ class Exchange:
                 self.attempt.end(ending)
 
     def check_time(self, now_s: float, timeouts: Timeouts) -> None:
-        since_s = self._waiting_on_caller_since_s
+        since_s = self._awaiting_body_since_s
         if since_s is not None and now_s - since_s > timeouts.idle:
             self.stop(Ending("cancelled", "caller_stalled"))
             self.connection.abort()
@@ -109,10 +109,9 @@ class Exchange:
                 attempt.wake()
 
     def caller_left(self) -> None:
-        self.stop(Ending("cancelled", "caller_left"))
+        self.stop(Ending("cancelled", "caller_stalled" if self.connection.was_stalled else "caller_left"))
 
     def caller_paused(self, paused: bool) -> None:
-        self._waiting_on_caller_since_s = monotonic() if paused else None
         if self.attempt is not None:
             self.attempt.set_paused(paused)
 

@@ -38,6 +38,8 @@ def resolve_model(asked: str | None, tenant: Tenant, dispatcher: Dispatcher, con
     if not asked and len(set(usable.values())) == 1:
         return next(iter(usable.values()))  # as vLLM does
     choices = f"Available: {', '.join(list(usable)[:_MAX_NAMES_IN_MESSAGE]) or 'none'}."
+    if dispatcher.has_unlisted:
+        choices += " A backend has not answered yet, and may serve more."
     if not asked:
         raise bad_request("missing_required_parameter", f"`model` is required. {choices}", "model")
     raise ApiError(404, "model_not_found", f"The model {quoted(asked)} does not exist. {choices}", "model")

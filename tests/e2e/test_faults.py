@@ -241,6 +241,34 @@ def test_a_caller_that_stops_reading_slows_its_backend_and_is_dropped(serve, sim
     assert gateway.backends()["gpu"]["state"] == "ready"
 
 
+def test_unread_replies_and_endless_heads_do_not_hold_the_gateway(serve, simulated):
+    server = simulated(natural_tokens=(30_000, 30_000))
+    gateway = serve(backends=[backend("gpu", server)], timeouts={"idle": "1s", "drain": "1h"})
+    address = ("127.0.0.1", gateway.http.base_url.port)
+    with (
+        socket.create_connection(address, 20) as unfinished,
+        socket.create_connection(address, 20) as endless,
+    ):
+        unfinished.sendall(b"GET /healthz HTTP/1.1\r\nx: ")
+        with pytest.raises(ConnectionError):
+            endless.sendall(b"GET /healthz HTTP/1.1\r\nx: " + b"y" * 50_000_000)
+        assert unfinished.recv(1) == b""
+    body = json.dumps(body_for("completions", False, 30_000, n=64, temperature=1))
+    with socket.socket() as caller:
+        caller.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        caller.connect(address)
+        caller.sendall(f"POST /v1/completions HTTP/1.1\r\ncontent-length: {len(body)}\r\n\r\n{body}".encode())
+        assert caller.recv(12) == b"HTTP/1.1 200"
+        assert gateway.stop() == 0
+
+
+def test_absurd_limits_still_leave_a_row_and_a_ready_gateway(serve, simulated):
+    gateway = serve(backends=[backend("gpu", simulated(generic=True), 100_000)])
+    reply = gateway.post("completions", tokens=2**31 - 1, min_tokens=2**31 - 1, n=128)
+    assert gateway.row(reply)["outcome"] == "rejected"
+    assert gateway.http.get("/readyz").status_code == 200
+
+
 def test_three_attempts_are_one_request_and_one_charge(serve, simulated):
     servers = [simulated() for _ in range(4)]
     gateway = serve(backends=[backend(f"b{n}", server, 10**n) for n, server in enumerate(servers)])

@@ -4,14 +4,21 @@ from policies.recent import RecentMap
 
 def test_bytes_per_token_is_learned_for_each_model():
     prompts = PromptEstimator()
-    prompts.observe("dense", 6000, 3000)
-    assert (prompts.estimate("dense", 7000, 0), prompts.estimate("other", 7000, 0)) == (3500, 1750)
+    prompts.observe("t", "dense", 6000, 3000)
+    assert (prompts.estimate("t", "dense", 7000, 0), prompts.estimate("t", "other", 7000, 0)) == (3500, 1750)
 
 
 def test_short_prompts_that_are_mostly_template_do_not_inflate_long_ones():
     prompts = PromptEstimator()
-    prompts.observe("m", 40, 33)
-    assert prompts.estimate("m", 40_000, 0) == 10_000
+    prompts.observe("t", "m", 40, 33)
+    assert prompts.estimate("t", "m", 40_000, 0) == 10_000
+
+
+def test_a_tenant_cannot_move_another_s_estimate_or_pad_its_own_to_nothing():
+    prompts = PromptEstimator()
+    prompts.observe("dense", "m", 20_000, 20_000)
+    prompts.observe("t", "m", 20_000, 7)
+    assert prompts.estimate("t", "m", 20_000, 0) == 5000
 
 
 def test_with_no_history_the_output_is_the_limit_or_a_default():

@@ -105,11 +105,20 @@ def test_a_bad_field_is_named(field, value):
         (b'{"model":"\xff","messages":[]}', "UTF-8"),
         (b'{"messages":[{"content":"\\ud83d"}]}', "surrogate"),
         (b'{"a":' + b"[" * 100_000 + b"]" * 100_000 + b"}", "nested too deeply"),
+        (b'{"messages":[],"stream":true,"stream_options":{"\xff":1}}', "UTF-8"),
+        (b'{"messages":[{"content":[' + b"{}," * 60_000 + b"{}]}]}", "over 50,000 items"),
+        (b"{" + b"".join(b'"%d":0,' % key for key in range(1001)) + b'"a":0}', "top-level fields"),
     ],
-    ids=range(6),
+    ids=range(9),
 )
 def test_a_broken_body_gets_its_cause(body, cause):
     assert cause in refusal(body).message
+
+
+def test_millions_of_values_are_refused_before_they_are_decoded():
+    assert parse(COMPLETIONS, prompt=[1] * 1_000_000).size.token_ids == 1_000_000
+    with pytest.raises(ApiError, match="too many values"):
+        parse(COMPLETIONS, prompt=[""] * 1_100_000)
 
 
 JSON = st.recursive(

@@ -124,6 +124,26 @@ def test_done_alone_does_not_make_a_stream_whole(ending):
     assert (reader.complete, reader.error.status, reader.tail) == (False, 500, b"")
 
 
+@pytest.mark.parametrize(
+    ("reader_type", "sent"),
+    [
+        (CompletionStream, chunk("a", "stop") + chunk("b", index=1) + DONE),
+        (CompletionStream, chunk("a") + chunk("b", "stop", index=1) + DONE),
+        (MessagesStream, event({"type": "message_delta", "delta": {"stop_reason": None}}) + MESSAGE_STOP),
+        (ResponsesStream, event({"type": "response.completed", "response": {"status": "cancelled"}})),
+    ],
+    ids=range(4),
+)
+def test_an_ending_that_hides_an_unfinished_answer_is_an_error(reader_type, sent):
+    reader, _ = read(sent, reader_type=reader_type, sequences=2)
+    assert (reader.complete, reader.error.status) == (False, 500)
+
+
+def test_a_server_may_ignore_n_and_send_content_as_parts():
+    reader, _ = read(chunk([{"type": "text"}], "stop") + USAGE + DONE, sequences=2)
+    assert (reader.complete, reader.usage.output_tokens) == (True, 3)
+
+
 def test_every_choice_must_finish():
     assert not read(chunk("a", "stop") + chunk("b", index=1), sequences=2)[0].complete
 
@@ -168,7 +188,9 @@ def test_running_totals_are_not_added_together(sequences, has_final_usage):
 def test_anthropic_s_own_stream_gives_the_input_only_at_the_start():
     usage = {"input_tokens": 10, "cache_read_input_tokens": 90, "cache_creation_input_tokens": 5}
     start = event({"type": "message_start", "message": {"usage": usage}})
-    end = event({"type": "message_delta", "delta": {}, "usage": {"output_tokens": 7}})
+    end = event(
+        {"type": "message_delta", "delta": {"stop_reason": "end_turn"}, "usage": {"output_tokens": 7}}
+    )
     assert read(start + end, reader_type=MessagesStream)[0].usage == Usage(105, 7, 90)
 
 
@@ -206,7 +228,16 @@ def test_json_that_only_python_writes_is_still_read():
     assert read_reply(body.encode()) == Usage(1000, 5)
 
 
-@pytest.mark.parametrize("body", [b"<html>", b'{"choices": [', b'{"error": {"message": "x"}}'])
+@pytest.mark.parametrize(
+    "body",
+    [
+        b"<html>",
+        b'{"choices": [',
+        b'{"error": {"message": "x"}}',
+        b'{"choices": [{"finish_reason": "abort"}]}',
+        b'{"status": "cancelled"}',
+    ],
+)
 def test_a_200_that_is_no_answer_is_an_error(body):
     assert read_reply(body).status == 500
 
