@@ -1,0 +1,144 @@
+"""From a file to a table: its text, its header and its rows. Only the layout's columns are kept."""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from pathlib import Path
+
+from backends.tables.layout import Layout, nearest_layout
+from backends.tables.table import Table
+from policies.errors import InputError
+
+_DELIMITERS = ",;\t|"
+_LINES_TO_SEARCH_FOR_HEADER = 50
+_JSON_START = re.compile(r"\s*(\{|\[\s*[{\]])")
+_BETWEEN_OBJECTS = re.compile(r"[\s,]*")
+
+
+def read_table(path: Path, layouts: Sequence[Layout]) -> Table:
+    """Read the file as the layout that its columns fit. The file's name plays no part."""
+    text = _read_text(path)
+    if not text.strip():
+        raise InputError(f"{path}:1: the file is empty")
+    return _read_json(path, text, layouts) if _JSON_START.match(text) else _read_csv(path, text, layouts)
+
+
+def _read_text(path: Path) -> str:
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise InputError(f"{path}: the file cannot be read ({error.strerror})") from None
+    try:
+        text = data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise InputError(
+            f"{path}:{line}: this is not UTF-8 or UTF-16 text; unpack it, or save it as UTF-8 CSV"
+        ) from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _read_csv(path: Path, text: str, layouts: Sequence[Layout]) -> Table:
+    lines = io.StringIO(text)
+    top = list(islice(lines, _LINES_TO_SEARCH_FOR_HEADER))
+    header_line, delimiter, headings = _find_header(top, layouts)
+    layout, positions = _recognise(f"{path}:{header_line}", headings, layouts)
+    table = Table(path, layout, list(positions), decimal_mark="," if delimiter == ";" else ".")
+    fewest_cells = max(positions[column] for column in layout.required) + 1
+    lines.seek(sum(map(len, top[:header_line])))
+    rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+    next_line = header_line + 1
+    try:
+        for cells in rows:
+            line, next_line = next_line, header_line + rows.line_num + 1
+            if cells == headings or not "".join(cells).strip() or (len(cells) == 1 and cells[0][0] == "#"):
+                continue
+            if len(cells) < fewest_cells or "".join(cells[len(headings) :]).strip():
+                raise InputError(
+                    f"{path}:{line}: the row has {len(cells)} cell(s) and the header {len(headings)}; "
+                    f"complete or remove the row, or quote a value that holds {delimiter!r}"
+                )
+            # An unclosed quote would otherwise swallow the rest of the file without a word.
+            if next_line - line > 1 and any(
+                "\n" in cells[at].strip() for at in positions.values() if at < len(cells)
+            ):
+                raise InputError(f"{path}:{line}: a value runs over several lines; close its quote")
+            table.add_row(line, [cells[at] if at < len(cells) else "" for at in positions.values()])
+    except csv.Error as error:
+        raise InputError(f"{path}:{next_line}: {error}; look for a quote that is not closed") from None
+    return table
+
+
+def _find_header(top: Sequence[str], layouts: Sequence[Layout]) -> tuple[int, str, list[str]]:
+    """The line number, delimiter and cells of the first line that looks most like a header."""
+    candidates = [
+        (
+            number,
+            delimiter,
+            next(csv.reader([line[: csv.field_size_limit()]], delimiter=delimiter, skipinitialspace=True)),
+        )
+        for number, line in enumerate(top, 1)
+        for delimiter in _DELIMITERS
+    ]
+    return max(candidates, key=lambda candidate: nearest_layout(candidate[2], layouts)[1])
+
+
+def _recognise(
+    place: str, headings: Sequence[str], layouts: Sequence[Layout]
+) -> tuple[Layout, dict[str, int]]:
+    layout, columns_found = nearest_layout(headings, layouts)
+    if missing := layout.missing_from(headings):
+        if columns_found >= len(missing):
+            raise InputError(f"{place}: this looks like {layout.name}, but lacks {', '.join(missing)}")
+        known = "".join(f"\n  {each.name}: {', '.join(each.required)}" for each in layouts)
+        raise InputError(f"{place}: no known set of columns is named here; these are read:{known}")
+    positions = layout.find_in(headings)
+    for column, found_at in positions.items():
+        if len(found_at) > 1:
+            raise InputError(f"{place}: {column} is named {len(found_at)} times; keep one")
+    return layout, {column: found_at[0] for column, found_at in positions.items()}
+
+
+def _read_json(path: Path, text: str, layouts: Sequence[Layout]) -> Table:
+    table: Table | None = None
+    keys_by_spelling: dict[tuple[str, ...], list[str | None]] = {}
+    for line, record in _json_objects(path, text):
+        spelling = tuple(record)
+        if spelling not in keys_by_spelling:
+            layout, positions = _recognise(f"{path}:{line}", spelling, [table.layout] if table else layouts)
+            columns = [*layout.required, *layout.optional]
+            table = table or Table(path, layout, columns)
+            keys_by_spelling[spelling] = [spelling[positions[c]] if c in positions else None for c in columns]
+        assert table is not None
+        table.add_row(line, [None if key is None else record[key] for key in keys_by_spelling[spelling]])
+    if table is None:
+        raise InputError(f"{path}:1: the list is empty")
+    return table
+
+
+def _json_objects(path: Path, text: str) -> Iterator[tuple[int, dict[str, object]]]:
+    """The objects of an array, or of a file of one after another, each with its line."""
+    decode = json.JSONDecoder(parse_float=str).raw_decode  # as text, so that money stays exact
+    text = text.rstrip()
+    in_array = text.lstrip().startswith("[")
+    position = text.index("[") + 1 if in_array else 0
+    line, counted_to = 1, 0
+    while True:
+        between = _BETWEEN_OBJECTS.match(text, position)
+        position = between.end() if between else position
+        line, counted_to = line + text.count("\n", counted_to, position), position
+        if position == len(text) - in_array and (not in_array or text[position] == "]"):
+            return
+        try:
+            record, position = decode(text, position)
+        except json.JSONDecodeError as error:
+            cause = "it ends too soon" if error.pos >= len(text) else error.msg.removesuffix(" at").lower()
+            raise InputError(f"{path}:{error.lineno}: this is not valid JSON ({cause})") from None
+        except (ValueError, RecursionError):
+            raise InputError(f"{path}:{line}: a value is too long or nests too deeply") from None
+        if not isinstance(record, dict):
+            raise InputError(f"{path}:{line}: each row must be a JSON object")
+        yield line, record

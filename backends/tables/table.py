@@ -1,0 +1,86 @@
+"""A table's cells, by column, and their reading as text, numbers and times."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from datetime import datetime
+from decimal import Decimal
+from itertools import compress
+from pathlib import Path
+
+from backends.tables.cells import CellError
+from backends.tables.layout import Layout
+from backends.tables.numbers import parse_numbers
+from backends.tables.times import parse_times
+from policies.errors import InputError
+
+_MAX_QUOTED_LENGTH = 40
+_MAX_PLAIN_DIGITS = 18
+_TRUTHS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+
+
+class Table:
+    """Columns go by the layout's spelling. An optional one that the file lacks is blank."""
+
+    def __init__(self, path: Path, layout: Layout, columns: Sequence[str], decimal_mark: str = ".") -> None:
+        self.path = path
+        self.layout = layout
+        self.lines: list[int] = []  # of each row
+        self._columns: dict[str, list[object]] = {column: [] for column in columns}
+        self._decimal_mark = decimal_mark
+
+    def add_row(self, line: int, cells: Sequence[object]) -> None:
+        self.lines.append(line)
+        for column, cell in zip(self._columns.values(), cells, strict=True):
+            column.append(cell)
+
+    def keep_rows(self, wanted: Sequence[bool]) -> int:
+        """Drop the others, and return how many they were."""
+        self.lines = list(compress(self.lines, wanted))
+        self._columns = {name: list(compress(cells, wanted)) for name, cells in self._columns.items()}
+        return len(wanted) - len(self.lines)
+
+    def values(self, column: str) -> list[object]:
+        """As the file has them, which for JSON may be lists."""
+        return self._columns.get(column) or [None] * len(self.lines)
+
+    def texts(self, column: str) -> list[str]:
+        return ["" if cell is None else str(cell).strip() for cell in self.values(column)]
+
+    def decimals(self, column: str) -> list[Decimal]:
+        return self._numbers(column, whole=False)
+
+    def integers(self, column: str) -> list[int]:
+        cells = self.texts(column)
+        if all(cell.isdecimal() and len(cell) <= _MAX_PLAIN_DIGITS for cell in cells):
+            return list(map(int, cells))
+        return list(map(int, self._numbers(column, whole=True)))
+
+    def times(self, column: str) -> list[datetime]:
+        with self._locating(column):
+            return parse_times(self.texts(column))
+
+    def booleans(self, column: str, if_blank: bool) -> list[bool]:
+        cells = [cell.casefold() for cell in self.texts(column)]
+        for row, cell in enumerate(cells):
+            if cell and cell not in _TRUTHS:
+                raise self.error(row, column, "is neither true nor false")
+        return [_TRUTHS.get(cell, if_blank) for cell in cells]
+
+    def error(self, row: int, column: str, cause: str) -> InputError:
+        """`cause` continues a sentence that starts with the cell's value."""
+        cell = self.texts(column)[row]
+        shown = cell if len(cell) <= _MAX_QUOTED_LENGTH else cell[:_MAX_QUOTED_LENGTH] + "..."
+        problem = f"{shown!r} {cause}" if cell else "has no value; fill it in, or remove the row"
+        return InputError(f"{self.path}:{self.lines[row]}: {column}: {problem}")
+
+    def _numbers(self, column: str, whole: bool) -> list[Decimal]:
+        others = (cell for other in self._columns if other != column for cell in self.texts(other))
+        with self._locating(column):
+            return parse_numbers(self.texts(column), self._decimal_mark, others, whole)
+
+    @contextmanager
+    def _locating(self, column: str) -> Iterator[None]:
+        try:
+            yield
+        except CellError as error:
+            raise self.error(error.row, column, str(error)) from None

@@ -1,0 +1,113 @@
+"""Reading traces and merging them into one."""
+
+import re
+from collections.abc import Callable, Iterable
+from itertools import count
+from operator import attrgetter
+from pathlib import Path
+
+from backends.tables import Table, read_table
+from loadtest.traces.clock import spread_over_ticks
+from loadtest.traces.formats import FORMATS, TraceFormat
+from loadtest.traces.request import BLOCK_TOKENS, TraceRequest
+from policies.errors import InputError
+
+Note = Callable[[str], None]
+
+_MAX_TOKENS = 100_000_000
+_MAX_SPAN_DAYS = 366
+# The others never produced their output, so its length is unknown.
+_OUTCOMES_WITH_A_SIZE = ("ok", "cancelled", "")
+_FORMULA_GUARD = re.compile(r"^'(?=\s*[=+@-])")  # which CSV output puts before such a name
+
+
+def read_traces(paths: Iterable[Path | str], note: Note = lambda _: None) -> list[TraceRequest]:
+    """All the files' requests in order of time, each file starting at zero. `note` hears what is left out."""
+    formats = {each.layout: each for each in FORMATS}
+    unused_hashes = count()
+    requests: list[TraceRequest] = []
+    for path in paths:
+        table = read_table(Path(path), list(formats))
+        requests += _requests_in(table, formats[table.layout], unused_hashes.__next__, note)
+    return sorted(requests, key=attrgetter("time_s"))
+
+
+def _requests_in(
+    table: Table, form: TraceFormat, new_hash: Callable[[], int], note: Note
+) -> list[TraceRequest]:
+    failed = table.keep_rows([each.casefold() in _OUTCOMES_WITH_A_SIZE for each in table.texts("outcome")])
+    if form.no_output_means_failed:
+        failed += table.keep_rows([tokens > 0 for tokens in _token_counts(table, form.output_tokens)])
+    if not table.lines:
+        raise InputError(f"{table.path}:1: the trace has no requests{' but failed ones' if failed else ''}")
+    if failed:
+        note(f"{table.path}: left out {failed:,} request(s) that failed or were refused")
+    inputs = [max(1, tokens) for tokens in _token_counts(table, form.input_tokens)]
+    return list(
+        map(
+            TraceRequest,
+            _arrivals_s(table, form),
+            inputs,
+            _token_counts(table, form.output_tokens),
+            _tenants(table),
+            _block_hashes(table, inputs, new_hash, note),
+            table.booleans("streamed", if_blank=True),
+        )
+    )
+
+
+def _token_counts(table: Table, column: str) -> list[int]:
+    counts = table.integers(column)
+    for row, tokens in enumerate(counts):
+        if not 0 <= tokens <= _MAX_TOKENS:
+            raise table.error(row, column, f"is not between 0 and {_MAX_TOKENS:,}")
+    return counts
+
+
+def _arrivals_s(table: Table, form: TraceFormat) -> list[float]:
+    if form.clock == "calendar":
+        times = table.times(form.time)
+        start = min(times)
+        times_s = [(time - start).total_seconds() for time in times]
+    else:
+        readings = table.decimals(form.time)
+        first, per_second = min(readings), 1000 if form.clock == "milliseconds" else 1
+        times_s = [float((reading - first) / per_second) for reading in readings]
+    if (last_s := max(times_s)) > _MAX_SPAN_DAYS * 86400:
+        cause = f"is over {_MAX_SPAN_DAYS} days after the time on line {table.lines[times_s.index(0)]}"
+        raise table.error(times_s.index(last_s), form.time, f"{cause}; check both, and their unit")
+    return spread_over_ticks(times_s, from_calendar=form.clock == "calendar")
+
+
+def _tenants(table: Table) -> list[str]:
+    written = table.texts("tenant")
+    names = {each: _FORMULA_GUARD.sub("", each) or table.path.stem for each in set(written)}
+    return [names[each] for each in written]
+
+
+def _block_hashes(
+    table: Table, inputs: list[int], new_hash: Callable[[], int], note: Note
+) -> list[tuple[int, ...]]:
+    """Number the blocks afresh, so that two are equal only in one file and after the same blocks."""
+    known: dict[tuple[int, object], int] = {}
+    prompts = []
+    overlong_lines = []
+    for row, (ids, tokens) in enumerate(zip(table.values("hash_ids"), inputs, strict=True)):
+        ids = ids or []
+        if not isinstance(ids, list) or not all(isinstance(each, int | str) for each in ids):
+            raise table.error(row, "hash_ids", "is not a JSON list of numbers")
+        blocks = -(-tokens // BLOCK_TOKENS)
+        if len(ids) > blocks:
+            overlong_lines.append(table.lines[row])
+        hashes, previous = [], -1
+        for block_id in ids[:blocks]:
+            if (key := (previous, block_id)) not in known:
+                known[key] = new_hash()
+            hashes.append(previous := known[key])
+        prompts.append(tuple(hashes))
+    if overlong_lines:
+        note(
+            f"{table.path}:{overlong_lines[0]}: {len(overlong_lines):,} request(s) have more hash_ids than "
+            f"blocks of {BLOCK_TOKENS} tokens; the extra ones are ignored, so cache hits may be overstated"
+        )
+    return prompts

@@ -1,0 +1,136 @@
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from farebox import output
+from gateway.reports import ROW_KEYS
+from loadtest.traces import TraceRequest, at_speed, looped, period_s, rate_per_s, read_traces
+from policies.errors import InputError
+
+PLAIN = "time_s,input_tokens,output_tokens\n"
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(note=lambda _: None, **files):
+        for name, text in files.items():
+            (tmp_path / f"{name}.txt").write_text(text)
+        return read_traces([tmp_path / f"{name}.txt" for name in files], note)
+
+    return read
+
+
+def mooncake(*rows):
+    keys = ("timestamp", "input_length", "output_length", "hash_ids")
+    return "\n".join(json.dumps(dict(zip(keys, row, strict=True))) for row in rows)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        PLAIN + "102.5,30,4\n100,10,2\n",
+        "TIMESTAMP,ContextTokens,GeneratedTokens\n"
+        "2024-05-01 23:59:59.0000000,10,2\n2024-05-02 00:00:01.5000000,30,4\n",
+        "Timestamp,Model,Request tokens,Response tokens,Total tokens,Log Type\n"
+        "1,ChatGPT,0,0,0,API log\n5,ChatGPT,10,2,12,API log\n7.5,GPT-4,30,4,34,Conversation log\n",
+        "Timestamp,Session ID,Elapsed time,Model,Request tokens,Response tokens,Total tokens,Log Type\n"
+        "5,,1,ChatGPT,10,2,12,API log\n7.5,a1,2,GPT-4,30,4,34,Conversation log\n",
+        mooncake((1000, 10, 2, []), (3500, 30, 4, [])),
+    ],
+    ids=["plain", "azure", "burstgpt", "burstgpt with sessions", "mooncake"],
+)
+def test_each_format_is_known_by_its_content(read, text):
+    assert read(chat=text) == [TraceRequest(0.0, 10, 2, "chat"), TraceRequest(2.5, 30, 4, "chat")]
+
+
+@pytest.mark.parametrize(
+    "print_rows",
+    [output.print_json_array, output.print_json_lines, lambda rows: output.print_csv(ROW_KEYS, rows)],
+)
+def test_the_ledger_s_own_rows_are_a_trace(read, capsys, print_rows):
+    keys = ("time", "tenant", "outcome", "input_tokens", "output_tokens", "streamed")
+    rows = [
+        ("2026-01-05T10:00:00.000000+01:00", "=ops", "ok", 10, 2, False),
+        ("2026-01-05T09:00:01.000000+00:00", "ads", "rejected", 50, 0, True),
+        ("2026-01-05T09:00:02.500000+00:00", "ads", "cancelled", 30, 0, True),
+    ]
+    print_rows(dict.fromkeys(ROW_KEYS) | dict(zip(keys, row, strict=True)) for row in rows)
+    notes = []
+    assert read(notes.append, ledger=capsys.readouterr().out) == [
+        TraceRequest(0.0, 10, 2, "=ops", streamed=False),
+        TraceRequest(2.5, 30, 0, "ads"),
+    ]
+    assert "left out 1 request" in notes[0]
+
+
+def test_files_merge_from_their_own_starts(read):
+    merged = read(
+        a=PLAIN + "50,1,1\n53,1,1\n", b="time_s,input_tokens,output_tokens,tenant\n7,1,1,x\n8,1,1,\n"
+    )
+    assert [(each.time_s, each.tenant) for each in merged] == [(0, "a"), (0, "x"), (1, "b"), (3, "a")]
+
+
+@pytest.mark.parametrize(
+    ("written", "expected"),
+    [
+        ([0, 0, 0, 3, 9, 9], [0, 1, 2, 3, 9, 10.5]),
+        ([0, 0, 120, 120], [0, 0, 120, 120]),
+        ([4, 4, 4], [0, 0, 0]),
+    ],
+    ids=["ticks", "bursts", "one burst"],
+)
+def test_ticks_are_spread_and_bursts_are_not(read, written, expected):
+    requests = read(a=PLAIN + "".join(f"{time},1,1\n" for time in written))
+    assert [each.time_s for each in requests] == expected
+
+
+def test_blocks_are_shared_within_a_file_and_never_across_files(read):
+    text = mooncake((0, 1000, 1, [7, 8]), (10, 1500, 1, [7, 8, 9]), (20, 1000, 1, [5, 8]))
+    requests = read(a=text, b=text)
+    first, longer, other = (each.block_hashes for each in requests if each.tenant == "a")
+    assert longer[:2] == first
+    assert len({*longer, *other}) == 5
+    assert {*longer, *other}.isdisjoint(
+        h for each in requests if each.tenant == "b" for h in each.block_hashes
+    )
+
+
+def test_more_hashes_than_blocks_are_cut_with_a_note(read):
+    notes = []
+    assert len(read(notes.append, a=mooncake((0, 513, 1, [1, 2, 3])))[0].block_hashes) == 2
+    assert "a.txt:1: 1 request(s) have more hash_ids" in notes[0]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (PLAIN, ":1: the trace has no requests"),
+        (PLAIN + "0,1,1\n1,-5,1\n", ":3: input_tokens: '-5' is not between"),
+        (PLAIN + "0,1,1\n1700000000,1,1\n", ":3: time_s: '1700000000' is over 366 days after .* line 2"),
+        (mooncake((0, 1, 1, "7")), ":1: hash_ids: '7' is not a JSON list"),
+    ],
+)
+def test_a_bad_trace_is_refused(read, text, message):
+    with pytest.raises(InputError, match="a.txt" + message):
+        read(a=text)
+
+
+TRACE = [TraceRequest(time_s, 600, 1, "a", hashes) for time_s, hashes in [(0, (3, 4)), (1, (3, 5)), (4, ())]]
+
+
+def test_speed_scales_the_rate():
+    assert period_s(TRACE) == 6
+    assert rate_per_s(at_speed(TRACE, 4)) == 4 * rate_per_s(TRACE) == 2
+
+
+def test_a_loop_can_start_in_the_tail():
+    assert [each.time_s for each in looped(TRACE, range(-1, 5), 2)] == [0, 1, 1.5, 3, 4, 4.5]
+
+
+@given(st.integers(-5, 5), st.integers(1, 5))
+def test_passes_share_no_blocks_but_keep_their_own_sharing(first, passes):
+    loop = looped(TRACE, range(3 * first, 3 * (first + passes)), 1)
+    assert len({block for each in loop for block in each.block_hashes}) == 3 * passes
+    assert all(a.block_hashes[0] == b.block_hashes[0] for a, b in zip(loop[::3], loop[1::3], strict=True))
