@@ -14,6 +14,7 @@ from policies.errors import InputError
 
 _DELIMITERS = ",;\t|"
 _LINES_TO_SEARCH_FOR_HEADER = 50
+_ASIDE = re.compile(r"^(#|//|```).*", re.MULTILINE)  # a comment, or the fence of pasted code
 _JSON_START = re.compile(r"\s*(\{|\[\s*[{\]])")
 _BETWEEN_OBJECTS = re.compile(r"[\s,]*")
 
@@ -23,7 +24,8 @@ def read_table(path: Path, layouts: Sequence[Layout]) -> Table:
     text = _read_text(path)
     if not text.strip():
         raise InputError(f"{path}:1: the file is empty")
-    return _read_json(path, text, layouts) if _JSON_START.match(text) else _read_csv(path, text, layouts)
+    bare = _ASIDE.sub("", text)
+    return _read_json(path, bare, layouts) if _JSON_START.match(bare) else _read_csv(path, text, layouts)
 
 
 def _read_text(path: Path) -> str:
@@ -54,7 +56,11 @@ def _read_csv(path: Path, text: str, layouts: Sequence[Layout]) -> Table:
     try:
         for cells in rows:
             line, next_line = next_line, header_line + rows.line_num + 1
-            if cells == headings or not "".join(cells).strip() or (len(cells) == 1 and cells[0][0] == "#"):
+            if (
+                cells == headings
+                or not "".join(cells).strip()
+                or (len(cells) == 1 and _ASIDE.match(cells[0]))
+            ):
                 continue
             if len(cells) < fewest_cells or "".join(cells[len(headings) :]).strip():
                 raise InputError(

@@ -47,7 +47,7 @@ SPELLINGS = {
     "offsets": with_days("2026-03-14T01:00+01:00", "2026/03/02 00:00 UTC"),
     "json lines": '{"day": "2026-03-14", "chip_hours": 1200, "usd": 1620.5, "note": "café"}\n\n'
     '{"usd": "0.25", "Day": "2026-03-02", "chip_hours": 96.0}',
-    "json array": '[\n {"day": "2026-03-14", "chip_hours": 1200, "usd": 1620.5, "note": "café"},\n'
+    "json array": '// March\n[\n {"day": "2026-03-14", "chip_hours": 1200, "usd": 1620.5, "note": "café"},\n'
     ' {"day": "2026-03-02",\n "chip_hours": 96, "usd": 0.25, "note": null}\n]\n',
 }
 

@@ -1,0 +1,147 @@
+"""The figures of one trial, as JSON-ready data. A figure with nothing to measure is null."""
+
+from collections.abc import Callable, Iterable, Sequence
+from math import ceil
+from operator import attrgetter
+from typing import Any, get_args
+
+from msgspec.structs import replace
+
+from loadtest.simulation.scenario import Outcome, SimulatedBackend
+from loadtest.simulation.trial import Trial
+from policies.classify import RequestClass
+from policies.money import divide_rounded, format_usd
+from policies.tariff import NS_PER_HOUR
+
+Summary = dict[str, Any]
+
+_PERCENTILES = (50, 90, 95, 99)
+_PLACES = 6
+
+
+def summarize(trial: Trial) -> Summary:
+    """Latencies are over the requests that were served; on-time shares count refused ones as late."""
+    outcomes, scenario = _as_served(trial), trial.scenario
+    served = [each for each in outcomes if each.backend is not None]
+    rents_nano = {backend.name: _rent_nano(backend, trial) for backend in scenario.backends}
+    rent_nano = sum(rents_nano.values())
+    on_time_tokens = sum(
+        each.request.input_tokens + each.request.output_tokens for each in outcomes if each.on_time
+    )
+    settings = scenario.settings
+    return {
+        "policy": settings.policy,
+        "spill_at_requests": settings.spill_at_requests if settings.policy == "cheapest-first" else None,
+        "speed": significant(trial.speed),
+        "requests_per_s": significant(trial.requests_per_s),
+        "on_time": _on_time_share(outcomes),
+        "usd": format_usd(rent_nano),
+        "period_s": round(trial.end_s - trial.start_s, _PLACES),
+        "requests": len(outcomes),
+        "refused": len(outcomes) - len(served),
+        "first_token_s": _percentiles(each.first_token_s for each in served),
+        "per_token_s": _percentiles(
+            (each.last_token_s - each.first_token_s) / (each.request.output_tokens - 1)
+            for each in served
+            if each.request.output_tokens > 1
+        ),
+        "total_s": _percentiles(each.last_token_s for each in served),
+        "worst_wait_s": round(max(each.first_token_s for each in served), _PLACES) if served else None,
+        "worst_held_s": round(max((each.held_s for each in outcomes), default=0.0), _PLACES),
+        "on_time_longest_prompts": _on_time_share(
+            _longest_tenth(outcomes, attrgetter("request.input_tokens"))
+        ),
+        "on_time_longest_outputs": _on_time_share(
+            _longest_tenth(outcomes, attrgetter("request.output_tokens"))
+        ),
+        "cache_hit_rate": _share(
+            sum(each.cached_tokens for each in served), sum(each.request.input_tokens for each in served)
+        ),
+        "fare_usd": _fares_usd(outcomes),
+        "usd_per_million_on_time_tokens": (
+            format_usd(divide_rounded(rent_nano * 1_000_000, on_time_tokens)) if on_time_tokens else None
+        ),
+        "by_class": _split(outcomes, "class", attrgetter("request_class"), get_args(RequestClass)),
+        "by_backend": [
+            {**row, "usd": format_usd(rents_nano[row["backend"]])}
+            for row in _split(served, "backend", attrgetter("backend"), rents_nano)
+        ],
+        "by_tenant": _split(
+            outcomes,
+            "tenant",
+            attrgetter("request.tenant"),
+            sorted({each.request.tenant for each in outcomes}),
+        ),
+    }
+
+
+def significant(rate: float) -> float:
+    """Rates span many orders of magnitude, so they are rounded to figures and not to places."""
+    return float(f"{rate:.6g}")
+
+
+def _as_served(trial: Trial) -> list[Outcome]:
+    """An answer is cut where its backend's KV space ends, and tokens that were never made must not count."""
+    kv_tokens = {backend.name: backend.hardware.kv_tokens for backend in trial.scenario.backends}
+    outcomes = list(trial.run.outcomes)
+    for index, outcome in enumerate(outcomes):
+        if outcome.backend is not None:
+            room_tokens = kv_tokens[outcome.backend] - outcome.request.input_tokens
+            if outcome.request.output_tokens > room_tokens:
+                outcomes[index] = replace(
+                    outcome, request=replace(outcome.request, output_tokens=room_tokens)
+                )
+    return outcomes
+
+
+def _rent_nano(backend: SimulatedBackend, trial: Trial) -> int:
+    rented_ns = round(max(0.0, trial.end_s - max(trial.start_s, backend.joins_at_s)) * 1e9)
+    return divide_rounded(backend.rent_nano_per_hour * rented_ns, NS_PER_HOUR)
+
+
+def _split(
+    outcomes: Iterable[Outcome], label: str, name_of: Callable[[Outcome], str], names: Iterable[str]
+) -> list[Summary]:
+    groups: dict[str, list[Outcome]] = {name: [] for name in names}
+    for outcome in outcomes:
+        groups[name_of(outcome)].append(outcome)
+    return [
+        {
+            label: name,
+            "requests": len(group),
+            "prefill_heavy_requests": sum(each.request_class == "prefill-heavy" for each in group),
+            "on_time": _on_time_share(group),
+            "input_tokens": sum(each.request.input_tokens for each in group),
+            "output_tokens": sum(each.request.output_tokens for each in group),
+            "fare_usd": _fares_usd(group),
+        }
+        for name, group in groups.items()
+    ]
+
+
+def _fares_usd(outcomes: Iterable[Outcome]) -> str:
+    """At the hardware's true profile, so that policies are compared on the work and not on their beliefs."""
+    return format_usd(sum(each.true_fare_nano for each in outcomes))
+
+
+def _longest_tenth(outcomes: Sequence[Outcome], length_of: Callable[[Outcome], int]) -> list[Outcome]:
+    """Ties at the edge are all in, so that the order of arrival does not choose among them."""
+    lengths = sorted(map(length_of, outcomes))
+    return [each for each in outcomes if length_of(each) >= lengths[-ceil(len(lengths) / 10)]]
+
+
+def _on_time_share(outcomes: Sequence[Outcome]) -> float | None:
+    return _share(sum(each.on_time for each in outcomes), len(outcomes))
+
+
+def _share(part: int, whole: int) -> float | None:
+    return round(part / whole, _PLACES) if whole else None
+
+
+def _percentiles(values: Iterable[float]) -> dict[str, float | None]:
+    """By nearest rank, so each is a time that some request had."""
+    ordered = sorted(values)
+    return {
+        f"p{percent}": round(ordered[ceil(len(ordered) * percent / 100) - 1], _PLACES) if ordered else None
+        for percent in _PERCENTILES
+    }
