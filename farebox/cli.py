@@ -8,7 +8,7 @@ import typer
 
 from policies.errors import FareboxError, InputError
 
-COMMANDS = ("demo", "serve", "check", "status", "requests", "explain", "report")
+COMMANDS = ("demo", "serve", "check", "status", "requests", "explain", "report", "simulate")
 
 
 def build_app() -> typer.Typer:

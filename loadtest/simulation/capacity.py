@@ -37,9 +37,9 @@ def find_capacity(
         from loadtest.simulation.bound import fluid_bound
 
         bound = fluid_bound(scenario, requests)
-    rivals = _other_thresholds(scenario)
-    search = _Search(requests, progress, expected_runs=_USUAL_RUNS + 2 * len(rivals))
-    best = search.from_guess(scenario, bound * _FIRST_SHARE_OF_BOUND or 1.0)
+    first, *rivals = _tunings(scenario)
+    search = _Search(requests, progress, expected_runs=_USUAL_RUNS + len(rivals))
+    best = search.from_guess(first, bound * _FIRST_SHARE_OF_BOUND or 1.0)
     for rival in rivals:
         trial = search.attempt(rival, best.speed * _PRECISION)
         if trial.holds:
@@ -49,12 +49,14 @@ def find_capacity(
     return best if best.holds else replace(best, speed=0.0, requests_per_s=0.0)
 
 
-def _other_thresholds(scenario: Scenario) -> list[Scenario]:
+def _tunings(scenario: Scenario) -> list[Scenario]:
+    """The lowest threshold comes first: it is seldom far from the best, so most others fail in one run."""
     settings = scenario.settings
+    if settings.policy != "cheapest-first":
+        return [scenario]
     return [
         replace(scenario, settings=structs.replace(settings, spill_at_requests=threshold))
-        for threshold in _SPILL_THRESHOLDS
-        if settings.policy == "cheapest-first" and threshold != settings.spill_at_requests
+        for threshold in sorted({*_SPILL_THRESHOLDS, settings.spill_at_requests})
     ]
 
 

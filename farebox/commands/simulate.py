@@ -1,0 +1,123 @@
+"""`farebox simulate`."""
+
+import io
+import sys
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from farebox import output
+from farebox.options import ConfigOption
+from farebox.progress import note, progress_display
+from policies.errors import InputError
+
+_SLOWEST, _FASTEST = 0.001, 1_000_000
+
+
+class ReportFormat(StrEnum):
+    table = "table"
+    json = "json"
+    csv = "csv"
+    html = "html"
+
+
+def simulate(
+    traces: Annotated[
+        list[Path], typer.Argument(metavar="TRACE...", help="Trace files, merged from their own starts.")
+    ],
+    policy: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="A policy, or `all`. Repeat to compare.  [default: the config's]"),
+    ] = None,
+    speed: Annotated[
+        float | None, typer.Option(metavar="X", help="Play the trace this many times faster.  [default: 1]")
+    ] = None,
+    find_capacity: Annotated[
+        bool, typer.Option("--find-capacity", help="Find the highest speed at which 95% are on time.")
+    ] = False,
+    pad_tpus: Annotated[
+        bool, typer.Option("--pad-tpus", help="Round TPU steps up to compiled shapes, unknown to the router.")
+    ] = False,
+    jitter: Annotated[
+        float, typer.Option(metavar="SIGMA", help="Vary each step's time by about this share, from 0 to 1.")
+    ] = 0.0,
+    seed: Annotated[int, typer.Option(min=0, metavar="N", help="Of the jitter and any random choice.")] = 0,
+    output_format: Annotated[
+        ReportFormat, typer.Option("--format", help="How to print the data.")
+    ] = ReportFormat.table,
+    html: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write a page with charts.")] = None,
+    config: ConfigOption = None,
+) -> None:
+    """Run traces over a simulation of the config's backends, under one policy or several."""
+    from gateway.config.offline import load_offline_config
+    from loadtest.simulation.configured import scenario_from_config
+    from loadtest.simulation.study import compare_policies, policies_named
+    from loadtest.simulation.wording import result_lines
+    from loadtest.traces import read_traces
+
+    _check_options(speed, find_capacity, jitter, html, traces)
+    policies = policies_named(policy or [])
+    fleet = load_offline_config(config)
+    scenario = scenario_from_config(fleet, pad_tpus=pad_tpus, jitter=jitter, seed=seed, note=note)
+    requests = read_traces(traces, note)
+    with progress_display() as progress_of:
+        report, trials = compare_policies(
+            scenario, requests, policies, None if find_capacity else speed or 1.0, progress_of
+        )
+
+    # The page comes first, so that a reader who stops early (`head`, say) does not lose it.
+    if html is not None or output_format is ReportFormat.html:
+        from loadtest.simulation.report_page import report_page
+
+        page = report_page(report, trials, [trace.name for trace in traces]).encode()
+        if output_format is ReportFormat.html:
+            sys.stdout.buffer.write(page)
+        if html is not None:
+            _write(html, page)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # for a tenant's name that the locale lacks
+    if output_format is ReportFormat.json:
+        output.print_json(report)
+    elif output_format is ReportFormat.csv:
+        lines = result_lines(report)
+        output.print_csv(list(lines[0]), lines)
+    elif output_format is ReportFormat.table:
+        _print_tables(report)
+
+
+def _print_tables(report: dict[str, Any]) -> None:
+    from loadtest.simulation.wording import introduction, sections
+
+    for line in introduction(report):
+        output.print_text(line)
+    for section in sections(report).values():
+        output.print_text()
+        output.print_text(section.title)
+        output.print_table(section.headings, section.rows)
+        for line in section.notes:
+            output.print_text(line)
+
+
+def _check_options(
+    speed: float | None, find_capacity: bool, jitter: float, html: Path | None, traces: list[Path]
+) -> None:
+    if speed is not None and find_capacity:
+        raise InputError("--speed and --find-capacity cannot be combined; keep one")
+    if speed is not None and not _SLOWEST <= speed <= _FASTEST:
+        raise InputError(f"--speed: must be between {_SLOWEST} and {_FASTEST:,}")
+    if not 0 <= jitter <= 1:
+        raise InputError("--jitter: must be between 0 and 1, such as 0.1")
+    if html is not None and (html.is_dir() or not html.parent.is_dir()):
+        raise InputError(f"--html: {html} must name a file in a folder that exists")
+    if html is not None and html.resolve() in [trace.resolve() for trace in traces]:
+        raise InputError(f"--html: {html} is one of the traces; name another file")
+
+
+def _write(path: Path, page: bytes) -> None:
+    try:
+        path.write_bytes(page)
+    except OSError as error:
+        raise InputError(f"--html: {path} cannot be written ({error.strerror})") from None
+    note(f"wrote {path}")

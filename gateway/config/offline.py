@@ -1,0 +1,39 @@
+"""Reading a config for work that contacts no backend and serves no caller."""
+
+from pathlib import Path
+
+from gateway.config.document import Document, Place
+from gateway.config.loader import checked_config, open_document
+from gateway.config.schema import Config
+
+_SERVING_KEYS = ("listen", "data_dir", "admin_key", "metrics_key", "tokenizers", "redis", "database")
+_SERVING_KEYS_OF = {"backends": ("url", "api_key", "ca_file"), "tenants": ("keys",)}
+
+
+def load_offline_config(path: Path | None) -> Config:
+    """Addresses and secrets may be missing or wrong. They are replaced, so the result cannot serve."""
+    document = open_document(path)
+    for key in _SERVING_KEYS:
+        document.data.pop(key, None)
+    for number, backend in enumerate(_stripped_entries(document, "backends")):
+        backend["url"] = f"http://backend-{number}.invalid"
+    for number, tenant in enumerate(_stripped_entries(document, "tenants")):
+        tenant["keys"] = [f"sha256:{number:064x}"]
+    document.problems = [each for each in document.problems if not _is_for_serving(each.place)]
+    return checked_config(document)
+
+
+def _stripped_entries(document: Document, section: str) -> list[dict[str, object]]:
+    written = document.data.get(section)
+    entries = [each for each in written if isinstance(each, dict)] if isinstance(written, list) else []
+    for entry in entries:
+        for key in _SERVING_KEYS_OF[section]:
+            entry.pop(key, None)
+    return entries
+
+
+def _is_for_serving(place: Place) -> bool:
+    match place:
+        case (str(section), int(), key, *_) if key in _SERVING_KEYS_OF.get(section, ()):
+            return True
+    return bool(place) and place[0] in _SERVING_KEYS

@@ -1,0 +1,85 @@
+"""A simulation's report as an HTML page, with charts."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from loadtest import charts, page
+from loadtest.simulation.trial import ON_TIME_PERCENT, Trial
+from loadtest.simulation.wording import Data, figure, introduction, sections
+
+_TIME_BINS = 60
+_FEWEST_REQUESTS_A_BIN = 20
+_POINTS_A_CURVE = 200
+_GOAL = (f"{ON_TIME_PERCENT}% goal", ON_TIME_PERCENT / 100)
+
+
+def report_page(report: Data, trials: Sequence[Trial], trace_names: Sequence[str]) -> str:
+    by_policy: dict[str, Trial] = {trial.scenario.settings.policy: trial for trial in trials}
+    trace_rate = report["trace"]["requests_per_s"]
+    on_time = {policy: _on_time_by_arrival(trial, trace_rate) for policy, trial in by_policy.items()}
+    first_tokens = {policy: _first_token_curve(trial) for policy, trial in by_policy.items()}
+    figures = {
+        "overview": [_headline_chart(report)],
+        "latency": [
+            charts.share_lines(
+                first_tokens, "seconds to the first token", "requests answered", _GOAL, log_x=True
+            ),
+            charts.share_lines(on_time, "arrival, in seconds of the trace", "on time", _GOAL),
+        ],
+        "backend": [_backend_chart(report["results"])],
+    }
+    return page.page(
+        "Farebox simulation",
+        [f"Traces: {', '.join(trace_names)}", *introduction(report)],
+        (
+            page.section(title, figures.get(key, []), headings, rows, notes)
+            for key, (title, headings, rows, notes) in sections(report).items()
+        ),
+    )
+
+
+def _headline_chart(report: Data) -> str:
+    if report["at_capacity"]:
+        rates = {each["policy"]: each["requests_per_s"] for each in report["results"]}
+        bound = ("fluid bound", report["fluid_bound"]["requests_per_s"])
+        return charts.bars(rates, [figure(rate) for rate in rates.values()], "requests a second", bound)
+    percents = {each["policy"]: 100 * each["on_time"] for each in report["results"]}
+    captions = [f"{percent:.1f}%" for percent in percents.values()]
+    return charts.bars(percents, captions, "percent on time", (_GOAL[0], ON_TIME_PERCENT))
+
+
+def _backend_chart(results: Sequence[Data]) -> str:
+    names = [row["backend"] for row in results[0]["by_backend"]]
+    own_colours = len(names) if len(names) <= len(charts.COLOURS) else len(charts.COLOURS) - 1
+    parts: dict[str, list[float]] = {}
+    for number, result in enumerate(results):
+        for position, row in enumerate(result["by_backend"]):
+            name = row["backend"] if position < own_colours else f"{len(names) - own_colours} others"
+            parts.setdefault(name, [0.0] * len(results))[number] += row["requests"] / result["requests"]
+    return charts.stacked_shares([each["policy"] for each in results], parts, "share of requests")
+
+
+def _first_token_curve(trial: Trial) -> charts.Series:
+    """Refused requests are never answered, so the curve ends short of the top by their share."""
+    outcomes = trial.run.outcomes
+    times_s = sorted(
+        each.first_token_s for each in outcomes if each.backend is not None and each.first_token_s
+    )
+    ranks = sorted({(len(times_s) - 1) * point // _POINTS_A_CURVE for point in range(_POINTS_A_CURVE + 1)})
+    ranks = ranks if times_s else []
+    return [times_s[rank] for rank in ranks], [(rank + 1) / len(outcomes) for rank in ranks]
+
+
+def _on_time_by_arrival(trial: Trial, trace_requests_per_s: float) -> charts.Series:
+    """On the trace's own clock, so that policies at different speeds meet the same burst at one place."""
+    outcomes = trial.run.outcomes
+    bins = max(1, min(_TIME_BINS, len(outcomes) // _FEWEST_REQUESTS_A_BIN))
+    bin_s = (outcomes[-1].request.time_s - trial.start_s) / bins or 1.0
+    arrived: Counter[int] = Counter()
+    on_time: Counter[int] = Counter()
+    for outcome in outcomes:
+        number = min(bins - 1, int((outcome.request.time_s - trial.start_s) / bin_s))
+        arrived[number] += 1
+        on_time[number] += outcome.on_time
+    middles_s = [(number + 0.5) / bins * len(outcomes) / trace_requests_per_s for number in arrived]
+    return middles_s, [on_time[number] / arrived[number] for number in arrived]

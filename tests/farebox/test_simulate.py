@@ -1,0 +1,137 @@
+import csv
+import json
+import os
+import random
+import subprocess
+import sys
+from decimal import Decimal
+from html.parser import HTMLParser
+from pathlib import Path
+
+import pytest
+
+from farebox.cli import main
+from policies.settings import POLICY_NAMES
+
+ODD_NAME = "_$x^$<script>"
+HOSTED = "  - {name: hosted, usd_per_million_tokens: {input: 1, output: 1}}\n"
+CONFIG = f"""\
+policy: least-tokens
+backends:
+  - {{name: "{ODD_NAME}", hardware: tpu-v6e, chips: 4, usd_per_hour: 5.40}}
+  - {{name: gpu, url: none, api_key: "${{UNSET_KEY}}", hardware: h100, chips: 2, usd_per_hour: 7.98}}
+{HOSTED}"""
+HEADER = "time_s,input_tokens,output_tokens,tenant\n"
+
+
+@pytest.fixture
+def simulate(tmp_path, monkeypatch, capsys):
+    draw = random.Random(1).randint
+    rows = [f"{n / 2},{draw(500, 30_000)},{draw(0, 60)},{['<b>ads', 'café'][n % 2]}\n" for n in range(80)]
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("FAREBOX_CONFIG", raising=False)
+    Path("trace.csv").write_text(HEADER + "".join(rows))
+    Path("farebox.yaml").write_text(CONFIG)
+
+    def simulate(*flags):
+        monkeypatch.setattr(sys, "argv", ["farebox", "simulate", "trace.csv", *flags])
+        with pytest.raises(SystemExit) as exited:
+            main()
+        return exited.value.code, *capsys.readouterr()
+
+    return simulate
+
+
+def test_json_has_the_config_s_policy_and_the_rent(simulate):
+    code, out, err = simulate("--format", "json", "--speed", "0.25")
+    (result,) = json.loads(out)["results"]
+    assert (code, result["policy"], result["requests_per_s"]) == (0, "least-tokens", 0.5)
+    assert result["on_time"] > 0.9
+    assert float(result["usd"]) == pytest.approx(13.38 * result["period_s"] / 3600)
+    assert sum(Decimal(row["usd"]) for row in result["by_backend"]) == Decimal(result["usd"])
+    assert "hosted is billed per token" in err
+    assert "least-tokens: 100%" in err
+
+
+def test_csv_has_a_row_for_each_policy(simulate):
+    rows = list(
+        csv.DictReader(simulate("--policy", "all", "--policy", "cost", "--format", "csv")[1].splitlines())
+    )
+    assert tuple(row["policy"] for row in rows) == POLICY_NAMES
+    assert all(float(row["first_token_p99_s"]) > 0 for row in rows)
+
+
+def test_the_table_of_a_search_says_that_it_is_simulated(simulate):
+    out = simulate("--find-capacity")[1]
+    assert out.startswith("Simulated")
+    assert "The fluid bound" in out
+    assert "saving" not in out.lower()
+
+
+def test_a_trace_that_fits_nowhere_has_no_capacity(simulate):
+    Path("trace.csv").write_text(HEADER + "0,9000000,1,a\n")
+    code, out, _ = simulate("--find-capacity", "--format", "json", "--html", "page.html")
+    assert (code, json.loads(out)["results"][0]["requests_per_s"]) == (0, 0)
+    assert "No rate holds" in Path("page.html").read_text()
+
+
+def test_padding_and_jitter_change_the_hardware(simulate):
+    flags = [(), ("--pad-tpus",), ("--jitter", "0.2"), ("--jitter", "0.2", "--seed", "1")]
+    assert len({simulate("--format", "csv", *each)[1] for each in flags}) == len(flags)
+
+
+def test_the_page_is_self_contained_and_names_stay_text(simulate):
+    tags, links, texts = [], [], []
+
+    class Reader(HTMLParser):
+        def handle_starttag(self, tag, attributes):
+            tags.append(tag)
+            links.extend(value for name, value in attributes if name.endswith(("href", "src")))
+
+        def handle_data(self, data):
+            texts.append((tags[-1] if tags else None, data))
+
+    Reader().feed(simulate("--format", "html")[1])
+    assert tags.count("svg") == 4
+    assert not {"script", "b"} & set(tags)
+    assert all(link.startswith("#") for link in links)
+    assert {("td", ODD_NAME), ("text", ODD_NAME), ("td", "<b>ads")} <= set(texts)
+
+
+def test_the_same_input_gives_the_same_bytes(simulate):
+    def run(hash_seed):
+        flags = ["--policy", "all", "--jitter", "0.1", "--format", "json", "--html", "page.html"]
+        command = [sys.executable, "-m", "farebox", "simulate", "trace.csv", *flags]
+        done = subprocess.run(
+            command, env=os.environ | {"PYTHONHASHSEED": hash_seed}, capture_output=True, check=True
+        )
+        return done.stdout, Path("page.html").read_bytes()
+
+    assert run("1") == run("2")
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["gone.csv"], "gone.csv: the file cannot be read"),
+        (["farebox.yaml"], "farebox.yaml:1: no known set of columns"),
+        (["--policy", "round-robbin"], "did you mean `round-robin`"),
+        (["--speed", "0"], "--speed: must be between"),
+        (["--speed", "nan"], "--speed: must be between"),
+        (["--speed", "2", "--find-capacity"], "cannot be combined"),
+        (["--jitter", "5"], "--jitter: must be between"),
+        (["--html", "gone/page.html"], "a folder that exists"),
+        (["--html", "trace.csv"], "is one of the traces"),
+    ],
+)
+def test_bad_input_exits_2_with_the_cause(simulate, flags, message):
+    code, out, err = simulate(*flags)
+    assert (code, out) == (2, "")
+    assert message in err
+
+
+def test_a_fleet_with_no_rented_backend_is_refused(simulate):
+    Path("farebox.yaml").write_text("backends:\n" + HOSTED)
+    code, _, err = simulate()
+    assert code == 2
+    assert "every backend is billed per token" in err
