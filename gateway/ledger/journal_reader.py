@@ -114,7 +114,7 @@ def _read_frames(data: bytearray, offset: int, batch: Batch, start: Position) ->
         marker, length, checksum = unpack(data, offset)
         end = offset + header_bytes + length
         payload = data[end - length : end]
-        if marker != MARKER or crc32(payload) != checksum or not payload:
+        if marker != MARKER or len(payload) != length or crc32(payload) != checksum or not payload:
             break
         try:
             fact = decode_within_limits(payload)

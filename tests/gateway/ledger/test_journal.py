@@ -142,6 +142,15 @@ def test_any_wrong_byte_is_reported_and_costs_only_its_record(three_frames, data
     assert [damage.size_bytes for damage in batch.damage] == [frame_bytes]
 
 
+def test_a_last_record_that_claims_more_bytes_than_remain_is_damage(three_frames):
+    path, content, frame_bytes = three_frames
+    changed = bytearray(content)
+    changed[-frame_bytes + 5] += 1  # in its length
+    path.write_bytes(changed)
+    batch = read_batch(path.parent, Position(1, 0), writer_is_gone=True)
+    assert (list(batch.requests), len(batch.damage), batch.end) == ([1, 2], 1, Position(1, len(content)))
+
+
 def test_zeros_after_a_power_cut_are_a_torn_tail(three_frames):
     path, content, _ = three_frames
     path.write_bytes(content[:-30] + bytes(4096))
