@@ -159,6 +159,10 @@ class Backend:
     def context_by_model(self) -> dict[str, int | None]:
         return {name: self.spec.context_tokens or model.context_tokens for name, model in self.models.items()}
 
+    def base_models(self) -> tuple[str, ...]:
+        """What decides its speed. Adapters come and go, and count as the model that they adapt."""
+        return tuple(sorted({model.parent or name for name, model in self.models.items()}))
+
     async def _keep_scraping(self) -> None:
         while not self.spec.billed_per_token:
             expected = self.is_vllm or self.scrape is not None or self.health.state is not State.READY

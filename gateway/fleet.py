@@ -9,27 +9,32 @@ from time import monotonic
 
 from backends.backend import Backend, BackendSpec
 from backends.metrics import Scrape
+from gateway.config.routing import routing_settings
 from gateway.config.schema import BackendConfig, Config
+from gateway.holding import HeldRequests
+from gateway.learning.profiles import LearnedProfiles, start_over
 from gateway.ledger.facts import BackendBeat
 from gateway.telemetry.logs import log
 from policies.dispatcher import Dispatcher
 from policies.replica import Replica, State
-from policies.targets import LatencyTargets
+from policies.room import Reading
+from policies.settings import RoutingSettings
 
 # A backend that is slower than this to answer its first probe joins later.
 _FIRST_PROBE_WAIT_S = 1.5
 
 
 class Fleet:
-    def __init__(
-        self, rent_changed: Callable[[], None], watch_failed: Callable[[BaseException], None]
-    ) -> None:
-        self.dispatcher = Dispatcher(LatencyTargets(), Random())
+    def __init__(self, rent_changed: Callable[[], None], failed: Callable[[BaseException], None]) -> None:
+        self.dispatcher = Dispatcher(RoutingSettings(), Random())
+        self.held = HeldRequests(self.dispatcher, failed)
+        self.profiles = LearnedProfiles()
+        self.names: list[str] = []  # as configured
         self.backends: dict[Replica, Backend] = {}  # draining ones too
         self._replicas: dict[Backend, Replica] = {}
         self._watches: dict[Backend, asyncio.Task[None]] = {}
         self._rent_changed = rent_changed
-        self._watch_failed = watch_failed
+        self._failed = failed
 
     async def apply(self, config: Config) -> None:
         """Look at new backends first, then switch all at once, so that a reload refuses no request."""
@@ -48,20 +53,25 @@ class Fleet:
                     await backend.probed.wait()
 
         for backend, replica in self._replicas.items():
+            if backend not in wanted or not config.learn:
+                self.profiles.set_down(replica)
             if backend not in wanted:
-                replica.state = State.DRAINING
+                self.dispatcher.set_state(replica, State.DRAINING)
         for backend, entry in zip(wanted, config.backends, strict=True):
             self._enlist(backend, entry, config)
-        targets = config.targets
-        self.dispatcher.targets = LatencyTargets(
-            targets.first_token, targets.per_prompt_token, targets.per_token
-        )
-        self._update_dispatcher()
+        self.names = [entry.name for entry in config.backends]
+        self.dispatcher.set_fleet(filter(_serves, self.backends), routing_settings(config))
+        for backend in wanted:
+            self._recall(backend)
+            if backend.spec not in current and backend.scrape is not None:
+                self._take_scrape(backend, backend.scrape)
+        self.held.release()
         self._rent_changed()
 
     def drop_drained(self) -> None:
         for replica, backend in list(self.backends.items()):
-            if not _serves(replica) and not backend.calls:
+            # Its load also counts a request that has been placed, but whose task has not run yet.
+            if not _serves(replica) and not replica.load.requests:
                 self._rent_changed()  # its rent runs up to now
                 del self.backends[replica], self._replicas[backend]
                 self._watches[backend].cancel()
@@ -82,6 +92,11 @@ class Fleet:
         """One entry a name. A backend that is draining after a change gives way to its successor."""
         return list({replica.name: (replica, backend) for replica, backend in self.backends.items()}.values())
 
+    def unlisted_names(self) -> list[str]:
+        return [
+            replica.name for replica in self.backends if _serves(replica) and not replica.context_by_model
+        ]
+
     def beats(self) -> list[BackendBeat]:
         return [
             BackendBeat(
@@ -100,25 +115,26 @@ class Fleet:
         log(level, "backend_state", backend=backend.spec.name, state=health.state, reason=health.reason)
         replica = self._replicas.get(backend)
         if replica is not None and _serves(replica):
-            replica.state = health.state
+            self.dispatcher.set_state(replica, health.state)
+            self._recall(backend)
             self._rent_changed()
+            self.held.release()
 
     def models_changed(self, backend: Backend) -> None:
         if (replica := self._replicas.get(backend)) is not None:
             replica.context_by_model = backend.context_by_model()
-            self._update_dispatcher()
+            self.dispatcher.set_fleet(filter(_serves, self.backends))
+            self._recall(backend)
+            self.held.release()
 
     def scraped(self, backend: Backend, scrape: Scrape) -> None:
+        self._take_scrape(backend, scrape)
+        self.held.release()
+
+    def _take_scrape(self, backend: Backend, scrape: Scrape) -> None:
         replica = self._replicas.get(backend)
         if replica is not None and (scrape.running is not None or scrape.waiting is not None):
-            self.dispatcher.scraped(
-                replica,
-                scrape.running or 0,
-                scrape.waiting or 0,
-                scrape.kv_usage,
-                scrape.kv_tokens,
-                monotonic(),
-            )
+            self.dispatcher.scraped(replica, _reading(scrape), monotonic())
 
     def _enlist(self, backend: Backend, entry: BackendConfig, config: Config) -> None:
         tariff = entry.tariff(config.targets.per_token)
@@ -126,26 +142,43 @@ class Fleet:
         if replica is None:
             replica = Replica(entry.name, tariff, backend.context_by_model(), state=backend.health.state)
             self._replicas[backend], self.backends[replica] = replica, backend
-            if backend.scrape is not None:
-                self.scraped(backend, backend.scrape)
-        elif tariff != replica.tariff:
+        else:
             replica.set_tariff(tariff)
+            if self.dispatcher.settings.learn and not config.learn:
+                start_over(replica)
         replica.unsupported = entry.unsupported_features
 
-    def _update_dispatcher(self) -> None:
-        self.dispatcher.set_fleet(filter(_serves, self.backends))
+    def _recall(self, backend: Backend) -> None:
+        """What was learned applies once the backend has answered, and so shown which models it runs."""
+        replica = self._replicas[backend]
+        has_answered = replica.state in (State.READY, State.FAILING) and backend.models
+        if has_answered and self.dispatcher.settings.learn and not backend.spec.billed_per_token:
+            self.profiles.follow(replica, backend.base_models())
 
     async def _watch(self, backend: Backend) -> None:
         try:
             await backend.watch()
         except Exception as error:  # noqa: BLE001 - unwatched, the backend would look healthy for ever
-            self._watch_failed(error)
+            self._failed(error)
         finally:
             del self._watches[backend]
 
 
 def _serves(replica: Replica) -> bool:
     return replica.state is not State.DRAINING
+
+
+def _reading(scrape: Scrape) -> Reading:
+    return Reading(
+        running=scrape.running or 0,
+        waiting=scrape.waiting or 0,
+        kv_usage=scrape.kv_usage,
+        kv_tokens=scrape.kv_tokens,
+        prompt_tokens_total=scrape.prompt_tokens_total,
+        cached_tokens_total=scrape.cached_tokens_total,
+        generation_tokens_total=scrape.generation_tokens_total,
+        prefix_caching=scrape.prefix_caching,
+    )
 
 
 def _spec(entry: BackendConfig, config: Config) -> BackendSpec:

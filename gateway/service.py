@@ -7,6 +7,7 @@ from time import monotonic
 from gateway.config.schema import Config
 from gateway.counting import TokenCounters
 from gateway.fleet import Fleet
+from gateway.learning.keeper import Keeper
 from gateway.ledger.journal import Journal
 from gateway.ledger.writer import LedgerWriter
 from gateway.recorder import Recorder, now_us
@@ -36,7 +37,9 @@ class Service:
         self.tally = Tally()
         self.fleet = Fleet(self._heartbeat, self.fail)
         tenants = TenantDirectory(config, self._salt_secret)
-        self.relay = Relay(config, tenants, self.fleet, Estimator(self._counters), self.recorder, self.tally)
+        self.estimator = estimator = Estimator(self._counters)
+        self.keeper = Keeper(config.data_dir, self.fleet.profiles, estimator.prompts, estimator.outputs)
+        self.relay = Relay(config, tenants, self.fleet, estimator, self.recorder, self.tally)
 
     @property
     def config(self) -> Config:
@@ -51,6 +54,7 @@ class Service:
 
     async def start(self) -> None:
         await self.writer.start()
+        await self.keeper.load()
         await self.apply(self.config)
 
     async def apply(self, config: Config) -> None:
@@ -58,7 +62,7 @@ class Service:
         tenants = TenantDirectory(config, self._salt_secret)
         self.relay.budgets = await load_budgets(config, self.relay.budgets, now_us())
         await self.fleet.apply(config)
-        self.relay.config, self.relay.tenants = config, tenants
+        self.relay.configure(config, tenants)
         self._counters.configure(config.tokenizers)
         configure_logs(config.log_level)
 
@@ -99,6 +103,7 @@ class Service:
         await self.fleet.close()
         self._counters.close()
         self._journal.close()
+        await self.keeper.close()
         await self.writer.stop()
 
     def fail(self, error: BaseException) -> None:

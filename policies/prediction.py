@@ -1,5 +1,10 @@
 """Predicting a request's tokens before it runs, from what earlier ones turned out to be."""
 
+from collections import deque
+from collections.abc import Iterable
+from statistics import median
+from typing import TypeVar
+
 from policies.recent import RecentMap
 
 DEFAULT_BYTES_PER_TOKEN = 4.0
@@ -14,7 +19,12 @@ _LONGEST_TEMPLATE_TOKENS = 1000
 _MEMORY_SAMPLES = 32
 _OPENING_TRUSTED_AFTER_SAMPLES = 3
 _MAX_ENTRIES = 8192
+_RECENT_ERRORS = 256
 
+K = TypeVar("K")
+Remembered = tuple[K, float, int]  # a key, its mean, and the samples behind it
+# Tenant, model, and the order of magnitude of the text.
+PromptKind = tuple[str, str, int]
 # Tenant, model, and the orders of magnitude of the prompt and of the output limit.
 OutputKind = tuple[str, str, int, int]
 
@@ -24,14 +34,37 @@ class _RunningMean:
 
     __slots__ = ("samples", "value")
 
-    def __init__(self) -> None:
-        self.samples = 0
-        self.value = 0.0
+    def __init__(self, value: float = 0.0, samples: int = 0) -> None:
+        self.samples = samples
+        self.value = value
 
     def add(self, sample: float) -> None:
         if self.samples < _MEMORY_SAMPLES:
             self.samples += 1
         self.value += (sample - self.value) / self.samples
+
+
+def _history(means: RecentMap[K, _RunningMean]) -> list[Remembered[K]]:
+    return [(key, mean.value, mean.samples) for key, mean in means.items()]
+
+
+def _restore(means: RecentMap[K, _RunningMean], history: Iterable[Remembered[K]]) -> None:
+    for key, value, samples in history:
+        means.put(key, _RunningMean(value, min(samples, _MEMORY_SAMPLES)))
+
+
+class RecentErrors:
+    """How far recent predictions were off, each as a share of what the backend then reported."""
+
+    def __init__(self) -> None:
+        self._errors: deque[float] = deque(maxlen=_RECENT_ERRORS)
+
+    def add(self, predicted_tokens: int, reported_tokens: int) -> None:
+        if reported_tokens:
+            self._errors.append(abs(predicted_tokens / reported_tokens - 1))
+
+    def median(self) -> float | None:
+        return median(self._errors) if self._errors else None
 
 
 class PromptEstimator:
@@ -42,7 +75,7 @@ class PromptEstimator:
     """
 
     def __init__(self) -> None:
-        self._tokens_per_byte: RecentMap[tuple[str, str, int], _RunningMean] = RecentMap(_MAX_ENTRIES)
+        self._tokens_per_byte: RecentMap[PromptKind, _RunningMean] = RecentMap(_MAX_ENTRIES)
 
     def estimate(self, tenant: str, model: str, text_bytes: int, images: int) -> int:
         mean = self._tokens_per_byte.get((tenant, model, text_bytes.bit_length()))
@@ -58,6 +91,12 @@ class PromptEstimator:
         if mean is None:
             self._tokens_per_byte.put(key, mean := _RunningMean())
         mean.add(min(reported_tokens, text_bytes + _LONGEST_TEMPLATE_TOKENS) / text_bytes)
+
+    def history(self) -> list[Remembered[PromptKind]]:
+        return _history(self._tokens_per_byte)
+
+    def restore(self, history: Iterable[Remembered[PromptKind]]) -> None:
+        _restore(self._tokens_per_byte, history)
 
 
 def output_kind(tenant: str, model: str, input_tokens: int, limit_tokens: int | None) -> OutputKind:
@@ -94,3 +133,10 @@ class OutputPredictor:
         by_opening = self._by_opening.get(key) or _RunningMean()
         by_opening.add(output_tokens)
         self._by_opening.put(key, by_opening)
+
+    def history(self) -> list[Remembered[OutputKind]]:
+        """Without the openings: the hash of a short prompt would give the prompt away."""
+        return _history(self._by_kind)
+
+    def restore(self, history: Iterable[Remembered[OutputKind]]) -> None:
+        _restore(self._by_kind, history)

@@ -1,18 +1,18 @@
 """Kinds of accelerator: the specifications of one chip, and what vLLM cannot do on it."""
 
 from collections.abc import Mapping
-from typing import Literal, get_args
+from typing import Literal
 
 from msgspec import Struct
 
 from backends.catalog.names import did_you_mean
 from policies.errors import InputError
-from policies.features import NO_FEATURES, Feature
+from policies.features import NO_FEATURES, SAMPLING_FEATURES, Feature
 
 Family = Literal["tpu", "gpu"]
 
 # Read in tpu-inference 0.32: a seed with sampling is refused, and the sampler never receives the rest.
-_UNSUPPORTED_ON_TPU: frozenset[Feature] = frozenset(get_args(Feature))
+_UNSUPPORTED_ON_TPU = SAMPLING_FEATURES
 
 
 class Hardware(Struct, frozen=True):

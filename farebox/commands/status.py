@@ -14,7 +14,7 @@ def status(
     ] = None,
     output_format: FormatOption = Format.table,
 ) -> None:
-    """Show a running gateway's backends: state, queue and live token prices."""
+    """Show a running gateway's backends, their live token prices, what it has learned, and its queue."""
     from gateway.client import fetch_status, locate_gateway
 
     data = fetch_status(*locate_gateway(config, url))
@@ -24,7 +24,8 @@ def status(
         rows = [
             dict(output.flatten({**each, "models": " ".join(each["models"])})) for each in data["backends"]
         ]
-        output.print_csv(list(rows[0]) if rows else [], rows)
+        # A backend billed per token has a null `learned`, in place of the others' columns.
+        output.print_csv(list({key: None for row in rows for key in row if key != "learned"}), rows)
     else:
         _print_table(data)
 
@@ -35,6 +36,7 @@ def _print_table(data: dict[str, Any]) -> None:
         [*headings, "prefill $/M", "+ queue", "decode $/M", "+ queue"], map(_row, data["backends"])
     )
     output.print_text()
+    _print_learned([backend for backend in data["backends"] if backend["learned"]])
     for backend in data["backends"]:
         if backend["reason"]:
             output.print_text(f"{backend['name']}: {backend['reason']}")
@@ -42,8 +44,58 @@ def _print_table(data: dict[str, Any]) -> None:
             output.print_text(f"{backend['name']}: no vLLM metrics, so routing uses the gateway's own counts")
     if not data["ledger"]["database_healthy"]:
         output.print_text("The ledger's database is not being written; requests are kept in the journal.")
+    output.print_fields(_routing_fields(data))
+    output.print_text()
     state = "ready" if data["ready"] else f"not ready ({data['reason']})"
     output.print_text(f"The gateway is {state}, with {data['in_flight']} in flight.")
+
+
+def _print_learned(backends: list[dict[str, Any]]) -> None:
+    if not backends:
+        return
+    learned = {backend["name"]: backend["learned"] for backend in backends}
+    output.print_table(
+        ["backend", "samples", "timing error", "prefix trust", "warming up"],
+        (
+            [
+                name,
+                one["samples"],
+                _percent(one["timing_error"]),
+                _percent(one["prefix_trust"]),
+                one["warming_up"],
+            ]
+            for name, one in learned.items()
+        ),
+    )
+    output.print_text()
+    output.print_text("Profiles in use, as the config takes them:")
+    output.print_fields((name, _as_config(one["profile"])) for name, one in learned.items())
+    output.print_text()
+
+
+def _as_config(profile: dict[str, float]) -> str:
+    fields = (
+        f"{key}: {value:.4g}" if key.endswith("_s") else f"{key}: {value}" for key, value in profile.items()
+    )
+    return f"profile: {{{', '.join(fields)}}}"
+
+
+def _routing_fields(data: dict[str, Any]) -> list[tuple[str, object]]:
+    queue, errors = data["queue"], data["prediction_error"]
+    held = "none"
+    if queue["requests"]:
+        tiers = ", ".join(f"{count:,} {tier}" for tier, count in queue["by_tier"].items() if count)
+        held = f"{tiers}; the oldest for {queue['oldest_wait_s']:.1f} s"
+    misses = [f"{kind} tokens {_percent(errors[f'{kind}_tokens']) or '-'}" for kind in ("input", "output")]
+    return [
+        ("policy", data["policy"] + ("" if data["learn"] else ", with learning off")),
+        ("held", held),
+        ("median error", ", ".join(misses)),
+    ]
+
+
+def _percent(share: float | None) -> str | None:
+    return None if share is None else f"{share:.0%}"
 
 
 def _row(backend: dict[str, Any]) -> list[object]:
@@ -59,6 +111,6 @@ def _row(backend: dict[str, Any]) -> list[object]:
         backend["in_flight"],
         backend["running"],
         backend["waiting"],
-        None if backend["kv_usage"] is None else f"{backend['kv_usage']:.0%}",
+        _percent(backend["kv_usage"]),
         *(f"{Decimal(price):.4f}" for price in prices),
     ]

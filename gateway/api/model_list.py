@@ -20,9 +20,10 @@ def model_routes(service: Service) -> APIRouter:
     def caller(request: Request) -> Tenant:
         return service.relay.tenants.authenticate(presented_keys(request.scope["headers"]))
 
-    def describe(name: str, model: str, tenant: Tenant, request: Request) -> dict[str, Any]:
-        replicas = usable_replicas(model, tenant, dispatcher)
-        served = service.fleet.backends[replicas[0]].models[model]
+    def describe(name: str, models: tuple[str, ...], tenant: Tenant, request: Request) -> dict[str, Any]:
+        model_of = usable_replicas(models, tenant, dispatcher)
+        first = next(iter(model_of))
+        served = service.fleet.backends[first].models[model_of[first]]
         created_s = min(served.created or 0, _LATEST_TIME_S)
         if "anthropic-version" in request.headers:
             created_at = datetime.fromtimestamp(created_s, UTC).isoformat()
@@ -33,14 +34,14 @@ def model_routes(service: Service) -> APIRouter:
             "created": created_s,
             "owned_by": served.owned_by or "farebox",
             "parent": served.parent,
-            "max_model_len": max(replica.context_by_model[model] or 0 for replica in replicas) or None,
+            "max_model_len": max(r.context_by_model[model] or 0 for r, model in model_of.items()) or None,
         }
 
     @router.get("/v1/models")
     async def list_models(request: Request) -> dict[str, Any]:
         tenant = caller(request)
-        models = usable_models(tenant, dispatcher, service.config)
-        data = [describe(name, model, tenant, request) for name, model in models.items()]
+        usable = usable_models(tenant, dispatcher, service.relay.rulebook)
+        data = [describe(name, models, tenant, request) for name, models in usable.items()]
         if "anthropic-version" not in request.headers:
             return {"object": "list", "data": data}
         first_id, last_id = (data[0]["id"], data[-1]["id"]) if data else (None, None)
@@ -49,9 +50,9 @@ def model_routes(service: Service) -> APIRouter:
     @router.get("/v1/models/{name:path}")
     async def get_model(name: str, request: Request) -> dict[str, Any]:
         tenant = caller(request)
-        model = usable_models(tenant, dispatcher, service.config).get(name)
-        if model is None:
+        models = usable_models(tenant, dispatcher, service.relay.rulebook).get(name)
+        if models is None:
             raise ApiError(404, "model_not_found", f"The model {quoted(name)} does not exist.", "model")
-        return describe(name, model, tenant, request)
+        return describe(name, models, tenant, request)
 
     return router

@@ -103,14 +103,17 @@ def _model_warnings(config: Config, diagnoses: dict[str, Diagnosis]) -> list[str
     if not all(lists):
         return []
     served = sorted({model for models in lists for model in models})
-    uses = [(f"alias {alias}", model) for alias, model in config.aliases.items()]
+    meant = {alias: [entry.model for entry in entries] for alias, entries in config.aliases.items()}
+    uses = [(f"alias {alias}", model) for alias, models in meant.items() for model in models]
+    for index, rule in enumerate(config.rules):
+        uses += [(f"rules[{index}]", model) for model in rule.when.model if model not in meant]
     uses += [("tokenizers", model) for model in config.tokenizers]
     warnings = [
         f"{user}: no backend serves {model}; {did_you_mean(model, served) or 'name a served model'}"
         for user, model in uses
         if model not in served
     ]
-    hidden = [alias for alias in config.aliases if alias in served]
+    hidden = [alias for alias, models in meant.items() if alias in served and alias not in models]
     return warnings + [f"alias {alias}: hides the served model of that name" for alias in hidden]
 
 

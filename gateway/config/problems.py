@@ -51,7 +51,7 @@ def validate_data(
 
 
 def outline_of(model: type[Section], path: tuple[str, ...] = ()) -> Outline:
-    outline = {path: tuple(model.model_fields)}
+    outline = {path: model.written_keys()}
     for name, field in model.model_fields.items():
         for section in _sections_in(field.annotation):
             outline.update(outline_of(section, (*path, name)))
@@ -80,6 +80,8 @@ def _problem(details: ErrorDetails, outline: Outline) -> Problem:
 
 def _unknown_key(place: Place, has_value: bool, outline: Outline) -> Problem:
     *parents, key = (part for part in place if isinstance(part, str))
+    if parents[:1] == ["aliases"]:
+        del parents[1:2]  # the alias's own name
     section = tuple(parents)
     if (*section, key) in _NOT_YET_SUPPORTED:
         return Problem(place, "not supported by this release; remove it")

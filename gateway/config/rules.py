@@ -6,6 +6,7 @@ the same run as the schema's.
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from typing import get_args
 
 from pydantic import SecretStr, TypeAdapter, ValidationError
 
@@ -14,7 +15,9 @@ from backends.catalog.names import did_you_mean
 from gateway.config.document import Place, Problem
 from gateway.config.keys import check_caller_key, key_digest
 from gateway.config.listen import Listen, parse_listen
+from gateway.config.schema import ANONYMOUS_TENANT
 from policies.errors import InputError
+from policies.rules import Effect
 
 Data = Mapping[str, object]
 
@@ -24,7 +27,7 @@ def broken_rules(data: Data) -> Iterator[Problem]:
     yield from _duplicate_names(data, "tenants")
     yield from _duplicate_urls(data)
     yield from _shared_keys(data)
-    yield from _unknown_pins(data)
+    yield from _unknown_names(data)
     yield from _open_listener(data)
 
 
@@ -96,15 +99,42 @@ def _shared_keys(data: Data) -> Iterator[Problem]:
             yield Problem(place, f"the same key is given for {owners[digest]}; each needs its own")
 
 
-def _unknown_pins(data: Data) -> Iterator[Problem]:
-    names = [
-        name for _, backend in _entries(data, "backends") if isinstance(name := backend.get("name"), str)
-    ]
+def _unknown_names(data: Data) -> Iterator[Problem]:
+    backends, tenants = _names(data, "backends"), _names(data, "tenants")
+    if not data.get("tenants"):
+        tenants = [ANONYMOUS_TENANT]
     for index, tenant in _entries(data, "tenants"):
-        for position, pin in _texts(tenant, "backends"):
-            if names and pin not in names:
-                fix = did_you_mean(pin, names) or f"the backends are {', '.join(names)}"
-                yield Problem(("tenants", index, "backends", position), f"no backend has this name; {fix}")
+        yield from _not_among(backends, "backend", ("tenants", index, "backends"), tenant.get("backends"))
+    for index, rule in _entries(data, "rules"):
+        for effect in get_args(Effect):
+            yield from _not_among(backends, "backend", ("rules", index, effect), rule.get(effect))
+    for place, entry in _conditional_entries(data):
+        if isinstance(when := entry.get("when"), dict):
+            yield from _not_among(tenants, "tenant", (*place, "when", "tenant"), when.get("tenant"))
+
+
+def _names(data: Data, section: str) -> list[str]:
+    return [name for _, entry in _entries(data, section) if isinstance(name := entry.get("name"), str)]
+
+
+def _conditional_entries(data: Data) -> Iterator[tuple[Place, Data]]:
+    yield from ((("rules", index), rule) for index, rule in _entries(data, "rules"))
+    if isinstance(aliases := data.get("aliases"), dict):
+        for name, written in aliases.items():
+            if isinstance(written, dict):
+                yield ("aliases", name), written
+            yield from ((("aliases", name, index), entry) for index, entry in _entries(aliases, name))
+
+
+def _not_among(names: list[str], kind: str, place: Place, written: object) -> Iterator[Problem]:
+    """`written` is one name or a list of them."""
+    used = [(place, written)]
+    if isinstance(written, list):
+        used = [((*place, position), name) for position, name in enumerate(written)]
+    for where, name in used:
+        if names and name and isinstance(name, str) and name not in names:
+            fix = did_you_mean(name, names) or f"the {kind}s are {', '.join(names)}"
+            yield Problem(where, f"no {kind} has this name; {fix}")
 
 
 def _open_listener(data: Data) -> Iterator[Problem]:

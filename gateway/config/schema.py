@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, Field, ValidationInfo, field_validator
 
 from gateway.config.backend import BackendConfig, TokenPricesConfig
+from gateway.config.conditions import AliasEntry, Aliases, OneOrMore, RuleConfig, follow_aliases
 from gateway.config.keys import CallerKey, key_digest
 from gateway.config.listen import Listen, parse_listen
 from gateway.config.section import Section, as_value_error
@@ -20,12 +21,16 @@ from gateway.config.values import (
     Seconds,
     SecondsOrZero,
     TenantName,
+    Weight,
     base_dir_of,
     resolve_path,
 )
+from policies.settings import PolicyName, RoutingSettings, Tier
 
 __all__ = [
+    "ANONYMOUS_TENANT",
     "DEFAULT_DATA_DIR",
+    "DEFAULT_TIERS",
     "BackendConfig",
     "BudgetConfig",
     "Config",
@@ -38,10 +43,12 @@ __all__ = [
     "key_digest",
 ]
 
+ANONYMOUS_TENANT = "default"
 DEFAULT_DATA_DIR = Path("farebox-data")
+DEFAULT_TIERS: tuple[Tier, ...] = ("default", "flex")
 
+_ROUTING = RoutingSettings()
 _NAMED_TOKENIZER = re.compile(r"tiktoken:[\w.-]+|hf:[\w.-]+(/[\w.-]+)?", re.ASCII)
-_LATER_POLICIES = ("round-robin", "least-requests", "queue-kv-prefix", "least-tokens", "cheapest-first")
 
 
 def _resolve_tokenizer(written: str, info: ValidationInfo) -> str:
@@ -59,6 +66,11 @@ class Targets(Section):
     first_token: Seconds = 3.0
     per_prompt_token: SecondsOrZero = 0.0002
     per_token: Seconds = 0.05
+
+
+class QueueConfig(Section):
+    max_requests: Count = _ROUTING.max_held_requests
+    max_wait: Seconds = _ROUTING.max_wait_s
 
 
 class Timeouts(Section):
@@ -90,6 +102,10 @@ class TenantConfig(Section):
     budget: BudgetConfig | None = None
     allow_hosted: bool = False
     backends: tuple[BackendName, ...] | None = None  # pins the tenant to these
+    targets: Targets | None = None  # only the keys that are written replace the fleet's
+    weight: Weight = 1.0
+    tiers: tuple[Tier, ...] = DEFAULT_TIERS
+    default_tier: Tier | None = None
 
     @property
     def key_digests(self) -> tuple[bytes, ...]:
@@ -103,6 +119,21 @@ class TenantConfig(Section):
             raise ValueError("is empty; name a backend, or remove it to allow them all")
         return names
 
+    @field_validator("tiers")
+    @classmethod
+    def _check_tiers(cls, tiers: tuple[Tier, ...]) -> tuple[Tier, ...]:
+        if not tiers:
+            raise ValueError("is empty; name a tier, or remove it to allow `default` and `flex`")
+        return tiers
+
+    @field_validator("default_tier")
+    @classmethod
+    def _check_default_tier(cls, tier: Tier | None, info: ValidationInfo) -> Tier | None:
+        allowed = info.data.get("tiers")
+        if allowed is not None and tier not in allowed:
+            raise ValueError(f"is not among the tenant's `tiers` ({', '.join(allowed)}); add it there")
+        return tier
+
 
 class Config(Section):
     listen: Listen = Field(default_factory=Listen)
@@ -111,7 +142,10 @@ class Config(Section):
     metrics_key: CallerKey | None = None
     allow_anonymous: bool = False
     targets: Targets = Field(default_factory=Targets)
-    policy: Literal["cost"] = "cost"
+    policy: PolicyName = "cost"
+    spill_at_requests: Count = _ROUTING.spill_at_requests
+    learn: bool = True
+    queue: QueueConfig = Field(default_factory=QueueConfig)
     scrape_interval: Seconds = 0.5
     probe_interval: Seconds = 2.0
     timeouts: Timeouts = Field(default_factory=Timeouts)
@@ -119,8 +153,9 @@ class Config(Section):
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     share_prefix_cache: bool = False
     allow_fields: tuple[str, ...] = ()  # request fields that are refused by default, to pass on
-    # The name that callers send, to the served model. Chains are followed when the file is read.
-    aliases: dict[ModelName, ModelName] = Field(default_factory=dict)
+    # The name that callers send, to the served models. Chains are followed when the file is read.
+    aliases: dict[ModelName, OneOrMore[AliasEntry]] = Field(default_factory=dict)
+    rules: tuple[RuleConfig, ...] = ()
     # A model to `tiktoken:NAME`, `hf:OWNER/NAME` or an absolute file path.
     tokenizers: dict[ModelName, Tokenizer] = Field(default_factory=dict)
     backends: tuple[BackendConfig, ...]
@@ -132,28 +167,10 @@ class Config(Section):
         with as_value_error():
             return written if isinstance(written, Listen) else parse_listen(str(written))
 
-    @field_validator("policy", mode="before")
-    @classmethod
-    def _refuse_later_policies(cls, policy: object) -> object:
-        if policy in _LATER_POLICIES:
-            raise ValueError(f"`{policy}` is not supported by this release; use `cost`")
-        return policy
-
     @field_validator("aliases")
     @classmethod
-    def _follow_aliases(cls, aliases: dict[str, str]) -> dict[str, str]:
-        served: dict[str, str] = {}
-        for alias in aliases:
-            chain: dict[str, None] = {}
-            name = alias
-            while name in aliases and name not in served:
-                if name in chain:
-                    loop = " -> ".join([*chain, name])
-                    raise ValueError(f"{loop} is a loop; point each alias at a model that a backend serves")
-                chain[name] = None
-                name = aliases[name]
-            served.update(dict.fromkeys(chain, served.get(name, name)))
-        return served
+    def _follow_aliases(cls, aliases: Aliases) -> Aliases:
+        return follow_aliases(aliases)
 
     @field_validator("backends")
     @classmethod

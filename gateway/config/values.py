@@ -28,6 +28,7 @@ _BYTES_IN = {"": 1, "b": 1, "kb": 2**10, "mb": 2**20, "gb": 2**30, "kib": 2**10,
 MAX_PRICE_USD = Decimal(1_000_000)
 _MAX_BUDGET_USD = 1_000_000_000
 _MAX_COUNT = 10**12
+_LEAST_WEIGHT = Decimal("0.001")
 
 MAX_BACKEND_NAME_LENGTH = 64
 _MAX_TENANT_NAME_LENGTH = 128
@@ -76,6 +77,13 @@ def _parse_count(value: object) -> int:
 
 def _parse_coefficient(value: object) -> float:
     return float(_number(value, "a plain number of seconds, such as 5.15e-5"))
+
+
+def _parse_weight(value: object) -> float:
+    weight = _number(value, "a plain number, such as 2")
+    if weight < _LEAST_WEIGHT:
+        raise ValueError(f"must be at least {_LEAST_WEIGHT}")
+    return float(weight)
 
 
 def _parse_duration(value: object) -> object:
@@ -140,6 +148,7 @@ BudgetUsd = Annotated[Decimal, Field(le=_MAX_BUDGET_USD), BeforeValidator(parse_
 Count = Annotated[int, Field(gt=0, le=_MAX_COUNT), BeforeValidator(_parse_count)]
 Chips = Annotated[int, Field(gt=0, le=100_000), BeforeValidator(_parse_count)]
 Coefficient = Annotated[float, Field(le=60), BeforeValidator(_parse_coefficient)]
+Weight = Annotated[float, Field(le=1_000_000), BeforeValidator(_parse_weight)]
 Seconds = Annotated[float, Field(gt=0, le=_MAX_DURATION_S), BeforeValidator(_parse_duration)]
 SecondsOrZero = Annotated[float, Field(ge=0, le=_MAX_DURATION_S), BeforeValidator(_parse_duration)]
 Bytes = Annotated[int, Field(gt=0, le=2**40), BeforeValidator(_parse_size)]

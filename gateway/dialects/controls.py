@@ -35,6 +35,7 @@ class Controls(Struct, gc=False):
     truncation: Any = None
     prompt_logprobs: Annotated[int, Meta(ge=0, le=20)] | None = None
     cache_salt: str | None = None
+    service_tier: str | None = None
     background: bool | None = None
     temperature: float | None = None
     seed: int | None = None

@@ -34,6 +34,7 @@ class PromptSize(Struct, gc=False):
     longest_share: float = 1.0  # the longest prompt's share of them all
     opening: int = 0  # a hash of the first bytes
     items: int = 0
+    media_parts: list[Raw] | None = None  # in order
 
     def count_items(self, more: int, key: str) -> None:
         self.items += more
@@ -174,6 +175,9 @@ def _set_media_apart(parts: Raw, size: PromptSize, key: str, depth_left: int) ->
             continue
         if part.is_media():
             size.media += 1
+            if size.media_parts is None:
+                size.media_parts = []
+            size.media_parts.append(raw)
             size.text_bytes -= len(raw)
         elif depth_left and memoryview(part.content)[0] == _BRACKET:
             _set_media_apart(part.content, size, key, depth_left - 1)

@@ -17,8 +17,8 @@ from gateway.dialects.prompt import PromptSize, measure_conversation, measure_pr
 from gateway.dialects.routes import EMBEDDINGS, RESPONSES, Route
 from gateway.dialects.streams import CompletionStream
 
-# They steer a backend's scheduling, ids and cache sharing, which is the gateway's job.
-OWNED_FIELDS = frozenset({"priority", "request_id", "session_id", "cache_salt"})
+# They steer a backend's scheduling, ids, cache sharing and price, which is the gateway's job.
+OWNED_FIELDS = frozenset({"priority", "request_id", "session_id", "cache_salt", "service_tier"})
 # They replace the prompt, make a worker dial out, or run the caller's template. Dropping one could change
 # the answer, so they are refused unless the config allows them.
 REFUSED_FIELDS = frozenset(

@@ -10,6 +10,7 @@ from typing import Literal
 from msgspec import Struct
 
 from policies.classify import RequestClass
+from policies.settings import Tier
 from policies.tariff import Tariff
 
 Outcome = Literal["ok", "cancelled", "error", "rejected", "interrupted"]
@@ -48,7 +49,7 @@ class Attempt(Struct, array_like=True, gc=False):
 
 
 class Request(Struct, array_like=True, gc=False, tag="r"):
-    """A request as it stands. Written before each attempt is sent, and once more when it ends.
+    """A request as it stands. Written when it is held, before each attempt is sent, and when it ends.
 
     Until it ends its outcome is `interrupted`, which is what remains if the process dies. Of several
     records with one sequence number, the ended one holds, or else the one with the most attempts.
@@ -75,6 +76,9 @@ class Request(Struct, array_like=True, gc=False, tag="r"):
     output_tokens: int = 0
     tokens_estimated: bool = False
     fare_nano: int = 0  # zero unless `ok` or `cancelled`
+    tier: Tier | None = None  # None if refused before that was known
+    held_us: int = 0  # in the gateway's queue, before all of its attempts together
+    predicted_cached_tokens: int = 0  # on the backend of the last attempt
 
 
 class TariffVersion(Struct, array_like=True, gc=False, tag="t"):

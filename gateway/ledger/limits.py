@@ -38,6 +38,7 @@ _Request = _narrowed(
     cached_tokens=Count | None,
     output_tokens=Count,
     fare_nano=Money,
+    held_us=Duration,
 )
 _BackendBeat = _narrowed(BackendBeat, rent_nano_per_hour=Money)
 _Heartbeat = _narrowed(Heartbeat, time_us=Time, backends=list[_BackendBeat])  # type: ignore[valid-type]

@@ -34,6 +34,9 @@ def cut_short(request: Request, last_beat_us: int | None) -> Request:
     def duration_us(start_us: int, known_us: int) -> int:
         return min(max(known_us, (last_beat_us or 0) - start_us), MAX_DURATION_US)
 
+    if not request.attempts:  # it was still held, so no backend saw a token of it
+        held_us = duration_us(request.start_us, request.duration_us)
+        return replace(request, duration_us=held_us, held_us=held_us, fare_nano=0)
     attempts = [
         replace(attempt, duration_us=duration_us(attempt.start_us, attempt.duration_us))
         if attempt.outcome == "interrupted"

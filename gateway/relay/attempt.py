@@ -39,6 +39,7 @@ class BackendAttempt:
         self.ending: Ending | None = None
         self.reader: StreamReader | None = None
         self.usage: Usage | None = None  # of an unstreamed reply
+        self.was_paused = False  # if so, its time is not all the backend's
         self._request = request
         self._max_reply_bytes = max_reply_bytes
         self._keep_text = keep_text
@@ -81,6 +82,7 @@ class BackendAttempt:
     def set_paused(self, paused: bool) -> None:
         if self._call is not None and self._caller is not None:
             if paused:
+                self.was_paused = True
                 self._call.pause()
             else:
                 self._call.resume()
@@ -168,6 +170,7 @@ class BackendAttempt:
             self.first_output_s = monotonic()
             self.wake()
         if overflowing and self._call is not None:
+            self.was_paused = True
             self._call.pause()
 
     def _end_stream(self, cause_if_unfinished: str) -> None:

@@ -32,7 +32,14 @@ def open_attempt(entry: Request, started_s: float, placement: Placement, tariff_
         choice.passed_over = tuple(placement.passed_over[:_MAX_PASSED_OVER])
     start_us = entry.start_us + int((monotonic() - started_s) * 1e6)
     work_ns = _bounded(quote.work_s * 1e9)
+    entry.model, entry.predicted_cached_tokens = placement.model, quote.cached_tokens
     entry.attempts.append(Attempt(placement.replica.name, tariff_version, start_us, choice, work_ns))
+
+
+def used_shape(entry: Request, usage: Usage) -> Shape:
+    return Shape(
+        usage.input_tokens, usage.output_tokens, usage.cached_tokens or 0, entry.prompts, entry.sequences
+    )
 
 
 def close_attempt(
@@ -44,9 +51,7 @@ def close_attempt(
     fact.duration_us = int((attempt.ended_s - attempt.started_s) * 1e6)
     if attempt.first_output_s is not None:
         fact.first_token_us = int((attempt.first_output_s - attempt.started_s) * 1e6)
-    shape = Shape(
-        usage.input_tokens, usage.output_tokens, usage.cached_tokens or 0, entry.prompts, entry.sequences
-    )
+    shape = used_shape(entry, usage)
     tariff = placement.tariff
     fact.work_ns = tariff.work_ns(shape)
     has_fare = ending.outcome in ("ok", "cancelled")

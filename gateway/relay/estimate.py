@@ -1,15 +1,25 @@
 """From a parsed request to the job that the dispatcher places, and back from its usage to better guesses."""
 
+from time import monotonic
+
 from msgspec import Struct
 
 from gateway.counting import Counter, TokenCounters, count_words
 from gateway.dialects.errors import bad_request
+from gateway.dialects.prefix import prompt_prefix
 from gateway.dialects.request import ParsedRequest
 from gateway.dialects.usage import Usage
 from gateway.tenants.directory import Tenant
-from policies.dispatcher import Pool
 from policies.job import Job
-from policies.prediction import TOKENS_PER_IMAGE, OutputKind, OutputPredictor, PromptEstimator, output_kind
+from policies.pool import Pool
+from policies.prediction import (
+    TOKENS_PER_IMAGE,
+    OutputKind,
+    OutputPredictor,
+    PromptEstimator,
+    RecentErrors,
+    output_kind,
+)
 from policies.profile import Shape
 
 # An estimate from bytes can be this far off, in either direction.
@@ -22,6 +32,8 @@ _LONGEST_ANSWER_TOKENS = 131_072  # where no backend states a context limit
 
 
 class Estimate(Struct, gc=False):
+    request: ParsedRequest
+    tenant: Tenant
     job: Job
     output_kind: OutputKind
 
@@ -29,27 +41,36 @@ class Estimate(Struct, gc=False):
 class Estimator:
     def __init__(self, counters: TokenCounters) -> None:
         self.counters = counters
-        self._prompts = PromptEstimator()
-        self._outputs = OutputPredictor()
+        self.prompts = PromptEstimator()
+        self.outputs = OutputPredictor()
+        self.input_errors = RecentErrors()
+        self.output_errors = RecentErrors()
 
-    async def estimate(self, request: ParsedRequest, tenant: Tenant, model: str, pool: Pool) -> Estimate:
+    def prompt_tokens(self, request: ParsedRequest, tenant: Tenant, history_name: str) -> int:
+        size = request.size
+        return size.token_ids or self.prompts.estimate(tenant.name, history_name, size.text_bytes, size.media)
+
+    async def estimate(
+        self, request: ParsedRequest, tenant: Tenant, history_name: str, models: tuple[str, ...], pool: Pool
+    ) -> Estimate:
+        """`history_name` is the model, or the alias that stands for several."""
         size, controls, limit_tokens = request.size, request.controls, request.limit_tokens
-        input_tokens = size.token_ids or self._prompts.estimate(
-            tenant.name, model, size.text_bytes, size.media
-        )
+        input_tokens = self.prompt_tokens(request, tenant, history_name)
+        is_cut = False
         margin = 1.0 if size.token_ids else _ESTIMATE_MARGIN
         shortest = pool.shortest_context_tokens
         if (truncate_to := _truncation_tokens(request, pool)) is not None:
+            is_cut = input_tokens > truncate_to * size.prompts  # so its start is not what the backend sees
             input_tokens, margin = min(input_tokens, truncate_to * size.prompts), 1.0
         elif (
             shortest is not None
             and input_tokens * size.longest_share * margin + (limit_tokens or 0) > shortest
         ):
-            input_tokens, margin = await self._look_closer(request, model, pool, input_tokens, margin)
+            input_tokens, margin = await self._look_closer(request, models[0], pool, input_tokens, margin)
 
-        kind = output_kind(tenant.name, model, input_tokens // size.prompts, limit_tokens)
+        kind = output_kind(tenant.name, history_name, input_tokens // size.prompts, limit_tokens)
         least_tokens = (limit_tokens or shortest or 0) if controls.ignore_eos else (controls.min_tokens or 0)
-        answer_tokens = self._outputs.predict(kind, size.opening, least_tokens, limit_tokens)
+        answer_tokens = self.outputs.predict(kind, size.opening, least_tokens, limit_tokens)
         longest_prompt_tokens = input_tokens * size.longest_share
         if pool.longest_context_tokens is not None:
             room_tokens = pool.longest_context_tokens - round(longest_prompt_tokens)
@@ -57,24 +78,28 @@ class Estimator:
         elif answer_tokens > _LONGEST_ANSWER_TOKENS:
             answer_tokens = _LONGEST_ANSWER_TOKENS
         job = Job(
-            model,
+            models,
             Shape(input_tokens, answer_tokens * request.sequences, 0, size.prompts, request.sequences),
             round(longest_prompt_tokens * margin) + (answer_tokens if limit_tokens is None else limit_tokens),
-            request.streamed,
-            controls.features(),
-            tenant.pinned_to,
-            tenant.allow_hosted,
+            tenant.terms,
+            monotonic(),
+            streamed=request.streamed,
+            prefix=None if is_cut else prompt_prefix(request, tenant.cache_salt, history_name, input_tokens),
+            features=controls.features(),
         )
-        return Estimate(job, kind)
+        return Estimate(request, tenant, job, kind)
 
-    def learn(self, request: ParsedRequest, estimate: Estimate, usage: Usage) -> None:
+    def learn(self, estimate: Estimate, usage: Usage) -> None:
         """Take in the reported counts of a request that ran to its end."""
+        request, predicted = estimate.request, estimate.job.shape
         size, controls = request.size, request.controls
+        self.input_errors.add(predicted.input_tokens, usage.input_tokens)
+        self.output_errors.add(predicted.output_tokens, usage.output_tokens)
         if size.text_bytes and not size.media and not _may_truncate(request):
             tenant, model, _, _ = estimate.output_kind
-            self._prompts.observe(tenant, model, size.text_bytes, usage.input_tokens)
+            self.prompts.observe(tenant, model, size.text_bytes, usage.input_tokens)
         if request.limit_tokens != 0 and not controls.ignore_eos:
-            self._outputs.observe(estimate.output_kind, size.opening, usage.output_tokens / request.sequences)
+            self.outputs.observe(estimate.output_kind, size.opening, usage.output_tokens / request.sequences)
 
     async def _look_closer(
         self, request: ParsedRequest, model: str, pool: Pool, input_tokens: int, margin: float

@@ -8,9 +8,10 @@ from backends.transport import Headers
 from gateway.config.schema import Timeouts
 from gateway.dialects.errors import ApiError
 from gateway.dialects.routes import Route
+from gateway.holding import Hold
 from gateway.relay.attempt import BackendAttempt
 from gateway.relay.connection import STATE_KEY, CallerConnection
-from gateway.relay.ending import Ending
+from gateway.relay.ending import Ending, gateway_failed
 
 # The only request headers that reach a backend. Keys, and vLLM's scheduling headers, are not among them.
 _FORWARDED_HEADERS = frozenset(
@@ -33,6 +34,9 @@ class Exchange:
         self.request_headers: Headers = scope["headers"]
         self.forwarded_headers: Headers = []
         self.attempt: BackendAttempt | None = None
+        self.hold: Hold | None = None  # while it waits for a place
+        self.was_held = False
+        self.names_tier = False
         self.stopped: Ending | None = None  # why the request must end, whatever the backend does
         self.is_streaming = False
         self.keep_alive_due = False
@@ -93,19 +97,27 @@ class Exchange:
             self.stopped = ending
             if self.attempt is not None:
                 self.attempt.end(ending)
+            if self.hold is not None:
+                self.hold.wake()
 
     def check_time(self, now_s: float, timeouts: Timeouts) -> None:
         since_s = self._awaiting_body_since_s
         if since_s is not None and now_s - since_s > timeouts.idle:
             self.stop(Ending("cancelled", "caller_stalled"))
             self.connection.abort()
-        attempt = self.attempt
-        if attempt is not None and attempt.ending is None:
+        if self.was_held and now_s - self.started_s > timeouts.total:
+            # The wait took some or all of the time, so no backend is to blame.
+            self.stop(
+                gateway_failed(504, "total_timeout", "The request was held, and did not finish in time.")
+            )
+        attempt, hold = self.attempt, self.hold
+        if hold is not None:
+            if hold.job.streamed and self._keep_alive_falls_due(now_s, timeouts):
+                hold.wake()
+        elif attempt is not None and attempt.ending is None:
             attempt.check_time(now_s, timeouts, self.connection.is_paused)
             silent = attempt.is_streamed and attempt.first_output_s is None
-            if silent and now_s - self._kept_alive_s > timeouts.keep_alive:
-                self._kept_alive_s = now_s
-                self.keep_alive_due = True
+            if silent and self._keep_alive_falls_due(now_s, timeouts):
                 attempt.wake()
 
     def caller_left(self) -> None:
@@ -114,6 +126,12 @@ class Exchange:
     def caller_paused(self, paused: bool) -> None:
         if self.attempt is not None:
             self.attempt.set_paused(paused)
+
+    def _keep_alive_falls_due(self, now_s: float, timeouts: Timeouts) -> bool:
+        if now_s - self._kept_alive_s > timeouts.keep_alive:
+            self._kept_alive_s = now_s
+            self.keep_alive_due = True
+        return self.keep_alive_due
 
     async def _start(self, status: int, headers: Headers) -> None:
         if not self.connection.transport.is_closing():

@@ -65,6 +65,7 @@ def _explain(
         **build_row(boot.boot_id, request, cost_nano, period),
         "prediction": {
             "input_tokens": request.predicted_input_tokens,
+            "cached_tokens": request.predicted_cached_tokens,
             "output_tokens": request.predicted_output_tokens,
             "prompts": request.prompts,
             "sequences": request.sequences,

@@ -23,6 +23,7 @@ ROW_KEYS = (
     *("id", "time", "tenant", "model", "backend", "class", "outcome"),
     *("input_tokens", "cached_tokens", "output_tokens", "tokens_estimated", "fare_usd", "cost_usd"),
     *("route", "streamed", "status", "cause", "attempts", "duration_s", "first_token_s"),
+    *("tier", "held_s", "predicted_cached_tokens"),
 )
 MAX_PAGE_ROWS = 1000
 
@@ -117,6 +118,9 @@ def build_row(boot_id: str, request: Request, cost_nano: int | None, period: Per
         "attempts": len(request.attempts),
         "duration_s": request.duration_us / 1e6,
         "first_token_s": first_token_s,
+        "tier": request.tier,
+        "held_s": request.held_us / 1e6,
+        "predicted_cached_tokens": request.predicted_cached_tokens,
     }
 
 

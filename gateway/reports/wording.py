@@ -96,9 +96,14 @@ def describe_request(explanation: Data) -> Iterator[Block]:
     took = None if one["outcome"] == "running" else f"after {one['duration_s']:.3f} s"
     yield Fields(
         [
-            *((key, one[key]) for key in ("time", "tenant", "model", "route", "class")),
+            *((key, one[key]) for key in ("time", "tenant", "model", "route", "class", "tier")),
             ("outcome", ", ".join(filter(None, [one["outcome"], *details, took]))),
-            ("predicted", f"{predicted['input_tokens']:,} tokens in, {predicted['output_tokens']:,} out"),
+            *([("held", f"{one['held_s']:.3f} s in the gateway's queue")] if one["held_s"] else []),
+            (
+                "predicted",
+                f"{predicted['input_tokens']:,} tokens in ({predicted['cached_tokens']:,} cached), "
+                f"{predicted['output_tokens']:,} out",
+            ),
             (
                 "estimated" if one["tokens_estimated"] else "reported",
                 f"{one['input_tokens']:,} tokens in ({cached}), {one['output_tokens']:,} out"

@@ -34,6 +34,8 @@ class _GatewayCollector(Collector):
     def collect(self) -> Iterator[Metric]:
         yield from _request_metrics(self._service.tally)
         yield from _backend_metrics(self._service)
+        yield from _queue_metrics(self._service)
+        yield from _learning_metrics(self._service)
         yield from _process_metrics(self._service)
 
 
@@ -98,6 +100,28 @@ def _backend_metrics(service: Service) -> Iterator[Metric]:
     )
 
 
+def _queue_metrics(service: Service) -> Iterator[Metric]:
+    held = service.fleet.held
+    depths = (((tier,), count) for tier, count in held.count_by_tier().items())
+    yield _gauge("queue_requests", "Requests held in the gateway.", ("tier",), depths)
+    yield _gauge("queue_oldest_wait_seconds", "The longest wait so far.", (), [((), held.oldest_wait_s())])
+    yield _histogram("queue_wait_seconds", "Time held, of those that were.", service.tally.holds, "tier")
+
+
+def _learning_metrics(service: Service) -> Iterator[Metric]:
+    rented = [replica for replica, backend in service.fleet.by_name() if not backend.spec.billed_per_token]
+    by = ("backend",)
+    errors = (((r.name,), r.learner.timing_error) for r in rented)
+    yield _gauge("backend_timing_error_ratio", "Median error of recent predictions of time.", by, errors)
+    samples = (((r.name,), r.learner.samples) for r in rented)
+    yield _gauge("backend_timing_samples", "Timings behind the learned profile.", by, samples)
+    trusts = (((r.name,), r.cache.trust) for r in rented)
+    yield _gauge("backend_prefix_trust_ratio", "Predicted cache hits that were confirmed.", by, trusts)
+    estimator = service.estimator
+    misses = [(("input",), estimator.input_errors.median()), (("output",), estimator.output_errors.median())]
+    yield _gauge("token_prediction_error_ratio", "Median error of recent estimates.", ("tokens",), misses)
+
+
 def _process_metrics(service: Service) -> Iterator[Metric]:
     for name, meaning, value in (
         ("ready", "1 while /readyz answers 200.", service.not_ready_because() is None),
@@ -128,10 +152,10 @@ def _filled(family: CounterMetricFamily | GaugeMetricFamily, samples: Samples) -
     return family
 
 
-def _histogram(name: str, meaning: str, by_backend: dict[str, Latencies]) -> Metric:
-    family = HistogramMetricFamily(f"farebox_{name}", meaning, labels=("backend",))
+def _histogram(name: str, meaning: str, by_label: dict[str, Latencies], label: str = "backend") -> Metric:
+    family = HistogramMetricFamily(f"farebox_{name}", meaning, labels=(label,))
     bounds = [*map(str, LATENCY_BOUNDS_S), "+Inf"]
-    for backend, latencies in by_backend.items():
+    for value, latencies in by_label.items():
         buckets = list(zip(bounds, accumulate(latencies.counts), strict=True))
-        family.add_metric((backend,), buckets, latencies.sum_us / 1e6)
+        family.add_metric((value,), buckets, latencies.sum_us / 1e6)
     return family

@@ -3,6 +3,8 @@
 from time import monotonic
 from typing import Any
 
+from msgspec.structs import asdict
+
 from backends.backend import Backend
 from backends.metrics import Scrape
 from gateway.service import Service
@@ -13,10 +15,22 @@ from policies.token_price import TokenPrice
 
 def gateway_status(service: Service) -> dict[str, Any]:
     reason = service.not_ready_because()
+    held_by_tier = service.fleet.held.count_by_tier()
     return {
         "ready": reason is None,
         "reason": reason,
         "in_flight": len(service.relay.exchanges),
+        "policy": service.config.policy,
+        "learn": service.config.learn,
+        "queue": {
+            "requests": sum(held_by_tier.values()),
+            "by_tier": held_by_tier,
+            "oldest_wait_s": round(service.fleet.held.oldest_wait_s(), 3),
+        },
+        "prediction_error": {
+            "input_tokens": service.estimator.input_errors.median(),
+            "output_tokens": service.estimator.output_errors.median(),
+        },
         "ledger": {
             "journal_writable": service.recorder.writable,
             "database_healthy": service.writer.healthy,
@@ -43,6 +57,17 @@ def _backend(service: Service, replica: Replica, backend: Backend) -> dict[str, 
         "kv_usage": scrape.kv_usage,
         "prefill_usd_per_million": _price(prefill),
         "decode_usd_per_million": _price(decode),
+        "learned": None if backend.spec.billed_per_token else _learned(replica, service.config.policy),
+    }
+
+
+def _learned(replica: Replica, policy: str) -> dict[str, Any]:
+    return {
+        "profile": asdict(replica.tariff.profile),
+        "samples": replica.learner.samples,
+        "timing_error": replica.learner.timing_error,
+        "prefix_trust": replica.cache.trust,
+        "warming_up": policy == "cost" and replica.ramp_began_s is not None,  # the baselines have no ramp
     }
 
 

@@ -59,6 +59,7 @@ class Tally:
         self.failed_attempts: dict[tuple[str, str], int] = {}  # backend, cause
         self.durations: dict[str, Latencies] = {}  # by backend
         self.first_tokens: dict[str, Latencies] = {}
+        self.holds: dict[str, Latencies] = {}  # by tier
 
     def count(self, request: Request) -> None:
         last = request.attempts[-1] if request.attempts else None
@@ -74,6 +75,8 @@ class Tally:
         totals.cached_tokens += request.cached_tokens or 0
         totals.output_tokens += request.output_tokens
         totals.fare_nano += request.fare_nano
+        if request.held_us:
+            _latencies(self.holds, request.tier or "").add(request.held_us)
         for attempt in request.attempts:
             if attempt.outcome == "error":
                 self._count_failure(attempt.backend, attempt.cause or request.cause or "")
@@ -91,7 +94,7 @@ class Tally:
         self.failed_attempts[key] = self.failed_attempts.get(key, 0) + 1
 
 
-def _latencies(by_backend: dict[str, Latencies], backend: str) -> Latencies:
-    return by_backend.get(backend) or by_backend.setdefault(
-        backend if len(by_backend) < MAX_SERIES else _OVERFLOW, Latencies()
+def _latencies(by_label: dict[str, Latencies], label: str) -> Latencies:
+    return by_label.get(label) or by_label.setdefault(
+        label if len(by_label) < MAX_SERIES else _OVERFLOW, Latencies()
     )

@@ -3,23 +3,41 @@
 import hmac
 import os
 import secrets
+from collections.abc import Collection, Mapping
 from hashlib import sha256
 from pathlib import Path
 
 from msgspec import Struct
 
 from backends.transport import Headers
-from gateway.config.schema import Config, key_digest
-from gateway.dialects.errors import ApiError
+from gateway.config.routing import granted_tier, tenant_terms
+from gateway.config.schema import ANONYMOUS_TENANT, DEFAULT_TIERS, Config, key_digest
+from gateway.dialects.errors import ApiError, bad_request, quoted
+from policies.settings import TenantTerms, Tier
 
-ANONYMOUS_TENANT = "default"
+# OpenAI's names for `service_tier`, and Anthropic's.
+_TIER_BY_NAME: Mapping[str, Tier] = {
+    "priority": "priority",
+    "default": "default",
+    "flex": "flex",
+    "scale": "default",
+    "standard_only": "default",
+}
 
 
 class Tenant(Struct, frozen=True):
     name: str
     cache_salt: str | None  # None when the config shares the prefix cache
-    pinned_to: frozenset[str] | None = None
-    allow_hosted: bool = False
+    terms: TenantTerms
+    allowed_tiers: Collection[Tier] = DEFAULT_TIERS
+
+    def tier_for(self, service_tier: str | None) -> Tier:
+        if service_tier is None or service_tier == "auto":
+            return self.terms.tier
+        if service_tier not in _TIER_BY_NAME:
+            message = f"`service_tier` is {quoted(service_tier)}; use auto, priority, default or flex."
+            raise bad_request("invalid_value", message, "service_tier")
+        return granted_tier(_TIER_BY_NAME[service_tier], self.allowed_tiers)
 
 
 class TenantDirectory:
@@ -29,13 +47,14 @@ class TenantDirectory:
                 return None
             return hmac.digest(salt_secret, name.encode(), "sha256")[:16].hex()
 
-        self.anonymous = None if config.tenants else Tenant(ANONYMOUS_TENANT, salt(ANONYMOUS_TENANT))
+        anonymous = Tenant(ANONYMOUS_TENANT, salt(ANONYMOUS_TENANT), TenantTerms(ANONYMOUS_TENANT))
+        self.anonymous = None if config.tenants else anonymous
         self._admin_digest = key_digest(config.admin_key) if config.admin_key else None
         self._metrics_digest = key_digest(config.metrics_key) if config.metrics_key else None
         self._by_digest: dict[bytes, Tenant] = {}
+        terms = tenant_terms(config)
         for entry in config.tenants:
-            pinned_to = None if entry.backends is None else frozenset(entry.backends)
-            tenant = Tenant(entry.name, salt(entry.name), pinned_to, entry.allow_hosted)
+            tenant = Tenant(entry.name, salt(entry.name), terms[entry.name], entry.tiers)
             self._by_digest.update(dict.fromkeys(entry.key_digests, tenant))
 
     def authenticate(self, keys: list[bytes]) -> Tenant:

@@ -127,14 +127,22 @@ class Gateway:
         assert reply.status_code == 200, reply.text
         return reply
 
+    def status(self):
+        return self.get("/farebox/status").json()
+
     def backends(self):
-        return {each["name"]: each for each in self.get("/farebox/status").json()["backends"]}
+        return {each["name"]: each for each in self.status()["backends"]}
+
+    def went_to(self, route="chat/completions", **fields):
+        reply = self.post(route, **fields)
+        assert reply.status_code == 200, reply.text
+        return reply.headers["x-farebox-backend"]
 
     def wait_for_state(self, name, state):
         eventually(lambda: self.backends()[name]["state"] == state)
 
     def wait_until_idle(self):
-        eventually(lambda: self.get("/farebox/status").json()["in_flight"] == 0)
+        eventually(lambda: self.status()["in_flight"] == 0)
         assert [each["in_flight"] for each in self.backends().values() if each["in_flight"]] == []
 
     def row(self, reply):

@@ -42,6 +42,7 @@ def fleet(request, tmp_path_factory):
         SimulatedServer(time_scale=0, **LONG) as dear,
         Gateway(
             tmp_path_factory.mktemp("faults"),
+            learn=False,  # or the dear one would get a request now and then, to sample it
             backends=[
                 backend("cheap", cheap, 1, transport=request.param),
                 backend("dear", dear, 1000, transport=request.param),

@@ -17,14 +17,8 @@ def asking(input_tokens, output_tokens, **more):
     return {"messages": [{"role": "user", "content": "abc " * input_tokens}], "tokens": output_tokens, **more}
 
 
-def went_to(gateway, route="chat/completions", **fields):
-    reply = gateway.post(route, **fields)
-    assert reply.status_code == 200, reply.text
-    return reply.headers["x-farebox-backend"]
-
-
 def test_the_reference_fleet_routes_on_shape_price_capability_and_queue(serve, simulated):
-    options = {"natural_tokens": (2000, 2000)}
+    options = {"natural_tokens": (2000, 2000), "prefix_caching": False}  # the same prompts come again
     tpu, gpu = simulated(tpu=True, **options), simulated(**options)
 
     def backends(tpu_usd_per_chip_hour):
@@ -34,21 +28,21 @@ def test_the_reference_fleet_routes_on_shape_price_capability_and_queue(serve, s
             backend("gpu", gpu, 7.98, hardware="h100"),
         ]
 
-    gateway = serve(backends=backends(1.35))
+    gateway = serve(backends=backends(1.35), learn=False)
     short_answer, long_answer = asking(2048, 28), asking(8192, 1024)
     for request, name, kind in ((short_answer, "tpu", "prefill-heavy"), (long_answer, "gpu", "decode-heavy")):
         headers = gateway.post("chat/completions", **request).headers
         assert (headers["x-farebox-backend"], headers["x-farebox-class"]) == (name, kind)
-    assert went_to(gateway, **short_answer, seed=1, temperature=0.7) == "gpu"
+    assert gateway.went_to(**short_answer, seed=1, temperature=0.7) == "gpu"
 
     tpu.configure(reported_running=64, reported_waiting=200)
-    eventually(lambda: went_to(gateway, **short_answer) == "gpu")
+    eventually(lambda: gateway.went_to(**short_answer) == "gpu")
     assert Decimal(gateway.backends()["tpu"]["prefill_usd_per_million"]["queue"]) > 0
     tpu.configure(reported_running=None, reported_waiting=None)
-    eventually(lambda: went_to(gateway, **short_answer) == "tpu")
+    eventually(lambda: gateway.went_to(**short_answer) == "tpu")
 
     gateway.reload(backends=backends(2.70))
-    assert went_to(gateway, **short_answer) == "gpu"
+    assert gateway.went_to(**short_answer) == "gpu"
     assert [each["usd_per_hour"] for each in gateway.run("status", "--url", gateway.url)["backends"]] == [
         "10.800000000",
         "7.980000000",
@@ -61,7 +55,7 @@ def test_a_backend_with_no_metrics_is_routed_on_the_gateway_s_own_counts(serve, 
     for server in servers:
         server.inject(Delay(1))
     with ThreadPoolExecutor(20) as callers:
-        names = list(callers.map(lambda _: went_to(gateway, cache_salt="mine"), range(20)))
+        names = list(callers.map(lambda _: gateway.went_to(cache_salt="mine"), range(20)))
     assert 8 <= names.count("b0") <= 12
     assert gateway.backends()["b0"]["running"] is None
     assert 'farebox_backend_load_scraped{backend="b0"} 0.0' in gateway.get("/metrics").text
@@ -70,15 +64,15 @@ def test_a_backend_with_no_metrics_is_routed_on_the_gateway_s_own_counts(serve, 
 
 def test_health_follows_probes_and_real_traffic(serve, simulated):
     cheap, dear = simulated(), simulated()
-    gateway = serve(backends=[backend("cheap", cheap, 1), backend("dear", dear, 100)])
+    gateway = serve(backends=[backend("cheap", cheap, 1), backend("dear", dear, 100)], learn=False)
     cheap.inject(Unhealthy())
     gateway.wait_for_state("cheap", "unhealthy")
-    assert went_to(gateway) == "dear"
+    assert gateway.went_to() == "dear"
     cheap.clear_faults()
     gateway.wait_for_state("cheap", "ready")
 
     cheap.inject(HttpError(500))  # while /health stays 200, as when vLLM shuts down
-    assert [went_to(gateway) for _ in range(10)] == ["dear"] * 10
+    assert [gateway.went_to() for _ in range(10)] == ["dear"] * 10
     assert sum("x-request-id" in received.headers for received in cheap.requests) == 3
     assert gateway.backends()["cheap"]["state"] == "failing"
     cheap.clear_faults()
@@ -119,12 +113,12 @@ def test_a_reload_drains_a_removed_backend_and_a_bad_one_changes_nothing(serve, 
     gateway.config_file.write_text("backends: [{name: old, ulr: x}]")
     gateway.process.send_signal(signal.SIGHUP)
     assert "did you mean `url`" in eventually(lambda: gateway.logged("config_rejected"))[0]["cause"]
-    assert went_to(gateway) == "old"
+    assert gateway.went_to() == "old"
 
     old.inject(Stall(2, seconds=4))
     with gateway.open_stream("completions") as reply:
         gateway.reload(backends=[backend("new", new)])
-        assert (gateway.backends()["old"]["state"], went_to(gateway)) == ("draining", "new")
+        assert (gateway.backends()["old"]["state"], gateway.went_to()) == ("draining", "new")
         assert reply.read().endswith(b"data: [DONE]\n\n")
     eventually(lambda: list(gateway.backends()) == ["new"])
 
@@ -139,12 +133,12 @@ def test_a_hosted_backend_is_overflow_for_tenants_that_allow_it(serve, simulated
         ],
         tenants=[{"name": "a", "keys": [KEY], "allow_hosted": True}, {"name": "b", "keys": [OTHER_KEY]}],
     )
-    assert went_to(gateway, key=KEY) == "gpu"
+    assert gateway.went_to(key=KEY) == "gpu"
     assert gateway.post("completions", key=OTHER_KEY, model="big").status_code == 403
     assert [model.id for model in gateway.openai(OTHER_KEY).models.list()] == [MODEL]
     rented.configure(reported_running=4, reported_waiting=4000)
-    eventually(lambda: went_to(gateway, key=KEY) == "api")
-    assert went_to(gateway, key=OTHER_KEY) == "gpu"
+    eventually(lambda: gateway.went_to(key=KEY) == "api")
+    assert gateway.went_to(key=OTHER_KEY) == "gpu"
     gateway.stop()
     (row,) = [row for row in gateway.run("requests") if row["backend"] == "api"]
     charge = Decimal(row["input_tokens"] + 4 * row["output_tokens"]) / 10**6
@@ -165,10 +159,10 @@ def test_exact_counts_decide_near_a_context_limit(serve, simulated, word_tokeniz
     gateway = serve(backends=backends, tokenizers={MODEL: "missing.json"})
     few_words, many_words = "abcdefg " * 400, "a " * 1600  # the same size in bytes
     eventually(lambda: gateway.logged("tokenizer_unavailable"))
-    assert went_to(gateway, "completions", prompt=few_words) == "long"  # an estimate needs a margin
+    assert gateway.went_to("completions", prompt=few_words) == "long"  # an estimate needs a margin
     gateway.reload(tokenizers={MODEL: word_tokenizer})
     eventually(lambda: gateway.logged("tokenizer_loaded"))
-    assert [went_to(gateway, "completions", prompt=words) for words in (few_words, many_words)] == [
+    assert [gateway.went_to("completions", prompt=words) for words in (few_words, many_words)] == [
         "short",
         "long",
     ]

@@ -62,6 +62,17 @@ def test_live_names_an_alias_that_nothing_serves(check, server):
     assert "MARKER" not in out
 
 
+def test_live_checks_each_model_of_an_alias_and_of_a_rule(check, server):
+    text = "aliases: {qwen: [qwen, moe]}\nrules: [{when: {model: [qwen, dense]}, avoid: a}]\n"
+    _, out, _ = check(
+        text + f"backends: [{{name: a, url: '{server.url}', {PER_TOKEN}}}]", "--live", "--format", "json"
+    )
+    assert [warning.partition(";")[0] for warning in json.loads(out)["warnings"]] == [
+        "alias qwen: no backend serves moe",
+        "rules[0]: no backend serves dense",
+    ]
+
+
 def test_live_exits_1_if_any_backend_cannot_serve(check, server):
     with refusing_url() as url:
         text = f"backends:\n- {{name: a, url: '{server.url}', {PER_TOKEN}}}\n"

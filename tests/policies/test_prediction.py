@@ -1,4 +1,4 @@
-from policies.prediction import OutputPredictor, PromptEstimator, output_kind
+from policies.prediction import OutputPredictor, PromptEstimator, RecentErrors, output_kind
 from policies.recent import RecentMap
 
 
@@ -43,6 +43,26 @@ def test_answers_cut_at_a_low_limit_say_nothing_of_a_high_one():
     outputs = OutputPredictor()
     outputs.observe(output_kind("t", "m", 8000, 16), 0, 16)
     assert outputs.predict(output_kind("t", "m", 8000, 1024), 0, 0, 1024) == 1024
+
+
+def test_history_carries_over_without_the_openings():
+    prompts, outputs, kind = PromptEstimator(), OutputPredictor(), output_kind("t", "m", 100, 1000)
+    prompts.observe("t", "m", 6000, 3000)
+    for opening, tokens in [(1, 10), (2, 30)] * 3:
+        outputs.observe(kind, opening, tokens)
+    later_prompts, later_outputs = PromptEstimator(), OutputPredictor()
+    later_prompts.restore(prompts.history())
+    later_outputs.restore(outputs.history())
+    assert (later_prompts.estimate("t", "m", 7000, 0), later_outputs.predict(kind, 1, 0, 1000)) == (3500, 20)
+
+
+def test_the_error_is_the_median_over_replies_that_had_tokens():
+    errors = RecentErrors()
+    errors.add(5, 0)
+    assert errors.median() is None
+    for predicted in (100, 75, 900):
+        errors.add(predicted, 100)
+    assert errors.median() == 0.25
 
 
 def test_a_recent_map_drops_what_was_put_longest_ago():

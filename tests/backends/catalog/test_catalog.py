@@ -1,5 +1,4 @@
 from itertools import pairwise
-from typing import get_args
 
 import pytest
 from msgspec.structs import astuple
@@ -9,7 +8,6 @@ from backends.catalog.priors import estimate_profile, prior_for
 from backends.catalog.profiles import PROFILES
 from backends.catalog.sweeps import SWEEPS
 from policies.errors import InputError
-from policies.features import Feature
 from policies.profile import Shape
 from policies.tariff import Tariff
 
@@ -23,7 +21,8 @@ def test_unknown_hardware_suggests_the_nearest(typed, meant):
 
 
 def test_only_tpus_lack_features():
-    assert find_hardware("TPU-v7").unsupported_features == set(get_args(Feature))
+    lacking = {"seeded-sampling", "penalties", "logit-bias", "min-p", "token-filters"}
+    assert find_hardware("TPU-v7").unsupported_features == lacking
     assert not find_hardware("H100").unsupported_features
 
 

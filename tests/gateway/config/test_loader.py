@@ -94,7 +94,9 @@ def test_paths_are_relative_to_the_file(load, tmp_path):
 
 
 def test_alias_chains_are_followed(load):
-    assert load(ONE + "aliases: {a: b, c: a, b: m}").aliases == {"a": "m", "b": "m", "c": "m"}
+    aliases = load(ONE + "aliases: {a: b, c: a, b: m, d: [c, d], e: d}").aliases
+    models = {name: [entry.model for entry in entries] for name, entries in aliases.items()}
+    assert models == {"a": ["m"], "b": ["m"], "c": ["m"], "d": ["m", "d"], "e": ["m", "d"]}
 
 
 def test_a_hosted_api_may_be_listed_once_for_each_model(load, refusal):

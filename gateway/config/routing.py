@@ -1,0 +1,79 @@
+"""The config's routing keys, as the dispatcher takes them."""
+
+from collections.abc import Collection
+
+from gateway.config.conditions import When
+from gateway.config.schema import Config, Targets, TenantConfig
+from policies.rules import ALWAYS, Alias, Condition, Rule, Rulebook
+from policies.settings import RoutingSettings, TenantTerms, Tier
+from policies.targets import LatencyTargets
+
+_BEST_FIRST: tuple[Tier, ...] = ("priority", "default", "flex")
+
+
+def routing_settings(config: Config) -> RoutingSettings:
+    return RoutingSettings(
+        policy=config.policy,
+        targets=_latency_targets(config.targets),
+        learn=config.learn,
+        spill_at_requests=config.spill_at_requests,
+        max_held_requests=config.queue.max_requests,
+        max_wait_s=config.queue.max_wait,
+    )
+
+
+def tenant_terms(config: Config) -> dict[str, TenantTerms]:
+    """By name. Empty for a config with no tenants."""
+    return {tenant.name: _terms(tenant, config.targets) for tenant in config.tenants}
+
+
+def rulebook(config: Config) -> Rulebook:
+    rules = (
+        Rule(_condition(rule.when), effect, frozenset(backends))
+        for rule in config.rules
+        for effect, backends in rule.effects
+    )
+    aliases = {
+        name: Alias(name, ((entry.model, _condition(entry.when)) for entry in entries))
+        for name, entries in config.aliases.items()
+    }
+    return Rulebook(rules, aliases)
+
+
+def granted_tier(asked: Tier, allowed: Collection[Tier]) -> Tier:
+    """The best allowed tier that is not above the one asked for; failing that, the lowest allowed."""
+    not_above = [tier for tier in _BEST_FIRST[_BEST_FIRST.index(asked) :] if tier in allowed]
+    return not_above[0] if not_above else max(allowed, key=_BEST_FIRST.index)
+
+
+def _terms(tenant: TenantConfig, fleet_targets: Targets) -> TenantTerms:
+    targets = None
+    if tenant.targets is not None:
+        written = tenant.targets.model_dump(exclude_unset=True)
+        targets = _latency_targets(fleet_targets.model_copy(update=written))
+    return TenantTerms(
+        name=tenant.name,
+        targets=targets,
+        weight=tenant.weight,
+        tier=tenant.default_tier or granted_tier("default", tenant.tiers),
+        pinned_to=None if tenant.backends is None else frozenset(tenant.backends),
+        allow_hosted=tenant.allow_hosted,
+    )
+
+
+def _condition(when: When | None) -> Condition:
+    if when is None:
+        return ALWAYS
+    return Condition(
+        features=frozenset(when.features),
+        classes=frozenset(when.request_class),
+        tenants=frozenset(when.tenant),
+        models=frozenset(when.model),
+        routes=frozenset(when.route),
+        min_input_tokens=when.min_input_tokens or 0,
+        max_input_tokens=when.max_input_tokens,
+    )
+
+
+def _latency_targets(targets: Targets) -> LatencyTargets:
+    return LatencyTargets(targets.first_token, targets.per_prompt_token, targets.per_token)

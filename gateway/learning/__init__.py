@@ -1,0 +1,1 @@
+"""What the gateway has learned, kept across reloads and restarts."""

@@ -1,0 +1,85 @@
+from pathlib import Path
+
+import pytest
+from msgspec.structs import replace
+
+from gateway.learning.keeper import Keeper
+from gateway.learning.profiles import LearnedProfiles
+from gateway.learning.stored import FILE_NAME, SET_ASIDE_NAME, read_stored
+from policies.prediction import OutputPredictor, PromptEstimator, output_kind
+from policies.profile import Profile
+from policies.replica import Replica
+from policies.tariff import Tariff
+
+VERSION_1 = (Path(__file__).parent / "fixtures" / "version1.json").read_bytes()
+START = Profile(0.02, 5e-5, 1e-4, 4e-8, 4e-9, 200_000, 256, 2048)
+LEARNED = Profile(0.011, 3e-5, 6e-5, 2e-8, 1e-9, 280_000, 64, 2048)
+
+
+async def started(data_dir, content=VERSION_1):
+    (data_dir / FILE_NAME).write_bytes(content)
+    parts = LearnedProfiles(), PromptEstimator(), OutputPredictor()
+    keeper = Keeper(data_dir, *parts)
+    await keeper.load()
+    return keeper, *parts
+
+
+async def test_a_version_1_file_is_still_read(tmp_path):
+    _, profiles, prompts, outputs = await started(tmp_path)
+    profiles.follow(replica := Replica("gpu", Tariff(START, 0.05)), ("qwen",))
+    assert (replica.tariff.profile, replica.learner.samples) == (LEARNED, 500)
+    assert prompts.estimate("search", "qwen", 7000, 0) == 3500
+    assert outputs.predict(output_kind("search", "qwen", 100, 1000), 0, 0, 1000) == 42
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "model"),
+    [("other", START, "qwen"), ("gpu", replace(START, base_s=0.03), "qwen"), ("gpu", START, "llama")],
+)
+async def test_an_entry_is_for_one_name_starting_profile_and_model(tmp_path, name, start, model):
+    _, profiles, _, _ = await started(tmp_path)
+    profiles.follow(replica := Replica(name, Tariff(start, 0.05)), (model,))
+    assert replica.tariff.profile == start
+
+
+async def test_a_backend_that_changes_its_model_starts_over(tmp_path):
+    _, profiles, _, _ = await started(tmp_path)
+    replica = Replica("gpu", Tariff(START, 0.05))
+    for model in ("qwen", "llama"):
+        profiles.follow(replica, (model,))
+    assert (replica.tariff.profile, replica.learner.samples) == (START, 0)
+
+
+async def test_a_write_is_private_and_keeps_the_entry_of_a_backend_that_never_answered(tmp_path):
+    keeper, _, prompts, _ = await started(tmp_path)
+    prompts.observe("ads", "qwen", 100, 30)
+    await keeper.close()
+    (path,) = tmp_path.iterdir()
+    stored = read_stored(tmp_path)
+    assert (path.stat().st_mode & 0o777, list(stored.backends), len(stored.tokens_per_byte)) == (
+        0o600,
+        ["gpu"],
+        2,
+    )
+
+
+@pytest.mark.parametrize(
+    "content",
+    [b"", b"\xff[", VERSION_1[:200], VERSION_1.replace(b"0.011", b"-1"), b'{"version":2,"backends":7}'],
+    ids=["empty", "binary", "cut", "negative", "newer"],
+)
+async def test_a_file_that_cannot_be_used_is_logged_and_left_aside(tmp_path, caplog, content):
+    keeper, profiles, prompts, _ = await started(tmp_path, content)
+    prompts.observe("ads", "qwen", 100, 30)
+    await keeper.close()
+    assert (profiles.snapshot(), caplog.messages) == ({}, ["learned_file_unread"])
+    assert (tmp_path / SET_ASIDE_NAME).read_bytes() == content
+
+
+async def test_a_folder_that_cannot_be_written_is_logged_once(tmp_path, caplog):
+    prompts = PromptEstimator()
+    prompts.observe("ads", "qwen", 100, 30)
+    keeper = Keeper(tmp_path / "gone", LearnedProfiles(), prompts, OutputPredictor())
+    await keeper.save()
+    await keeper.close()
+    assert caplog.messages == ["learned_file_unwritable"]
