@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench constraints
+.PHONY: demo test lint bench bench-routing constraints
 
 # The demo needs no test tools, so it starts sooner without them.
 .venv/runnable: pyproject.toml constraints.txt
@@ -33,6 +33,11 @@ lint: .venv/installed
 
 bench: .venv/installed .venv-bench/installed
 	$(BIN)/python -m loadtest.bench --vllm-router .venv-bench/bin/vllm-router
+
+# docs/routing.md says what goes in TRACES. PARTS picks some of the tables.
+TRACES ?= ../shared/data/traces
+bench-routing: .venv/installed
+	$(BIN)/python -m loadtest.routing_bench --traces $(TRACES) $(if $(PARTS),--parts $(PARTS))
 
 # Pins what .venv holds now.
 constraints:

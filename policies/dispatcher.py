@@ -1,31 +1,51 @@
-"""The one dispatcher. It is told of arrivals, first tokens, endings and scrapes, each with the time."""
+"""The one dispatcher, for the live gateway and the simulator alike.
 
-from collections.abc import Iterable
-from operator import attrgetter
+It is told of arrivals, first tokens, endings and scrapes, each with the time, and owns the in-flight counts
+and the queue. While `wake_s` is finite, requests are held: call `release` after each of those events, and
+at `wake_s` at the latest.
+"""
+
+from collections import Counter
+from collections.abc import Container, Hashable, Iterable
+from math import inf
 from random import Random
+from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
+from policies.chooser import Chooser, Wait
 from policies.classify import RequestClass, classify
-from policies.eligibility import PassedOver, eligible, is_permitted
+from policies.eligibility import Candidates, PassedOver, eligible, is_permitted
+from policies.hold_queue import HoldQueue
 from policies.job import Job
 from policies.load import Ticket
-from policies.replica import Replica
+from policies.pacing import Demand, count_prefill
+from policies.pool import Pool
+from policies.profile import Shape
+from policies.recent import RecentMap
+from policies.replica import Replica, State
+from policies.room import Reading
 from policies.scoring import Quote, Scorer
-from policies.targets import LatencyTargets
+from policies.settings import RoutingSettings
 from policies.tariff import Tariff
 from policies.token_price import TokenPrice, live_token_prices
 
-RENTED_HAS_ROOM = "rented hardware has room"
-
-_REFRESH_INTERVAL_S = 0.1
-_by_score = attrgetter("score_nano")
+_REFRESH_INTERVAL_S = 0.5
+_KINDS_INTERVAL_S = 5.0
+_RESCORE_INTERVAL_S = 0.25  # a held request is looked at this often even if nothing happens
+_MAX_WAITING_HEADS = 4  # of lanes for the same backends, to score in one release
+_MAX_WORK_GUESSES = 8
+_OUTRUN_FACTOR = 5
+_MAX_POOLS = 4096
 
 
 class Placement(Struct, gc=False):
     """A request's place on a backend. It counts as load until it is passed to `Dispatcher.ended`."""
 
+    job: Job
     replica: Replica
+    model: str
     tariff: Tariff
     ticket: Ticket
     quote: Quote
@@ -34,123 +54,245 @@ class Placement(Struct, gc=False):
     passed_over: PassedOver
 
 
-class Pool:
-    """The backends that serve one model."""
-
-    def __init__(self, model: str, replicas: list[Replica], targets: LatencyTargets) -> None:
-        self.replicas = replicas
-        self.scorer = Scorer(replicas, targets)
-        rented = [replica for replica in replicas if replica.tariff.token_prices is None]
-        self.has_both_billings = 0 < len(rented) < len(replicas)
-        self.kinds = tuple(dict.fromkeys(replica.tariff.profile for replica in rented or replicas))
-        limits = [replica.context_by_model[model] for replica in replicas]
-        known = [limit for limit in limits if limit is not None]
-        self.shortest_context_tokens = min(known, default=None)
-        self.longest_context_tokens = max(known) if len(known) == len(limits) else None
-        self.contexts_differ = len(set(limits)) > 1
+class Refusal(Struct):
+    cause: Literal["no_backend", "queue_full", "queue_timeout"]
+    passed_over: PassedOver = []  # why each backend cannot take it
 
 
 class Dispatcher:
-    def __init__(self, targets: LatencyTargets, random: Random) -> None:
-        self.targets = targets
-        self.pools: dict[str, Pool] = {}
+    def __init__(self, settings: RoutingSettings, random: Random) -> None:
+        self.models: dict[str, None] = {}
         self.has_rented = False
         self.has_unlisted = False  # some backend's models are not known
+        self.queue = HoldQueue()
+        self.wake_s = inf
+        self._chooser = Chooser(settings, random)
         self._replicas: list[Replica] = []
+        self._pools: RecentMap[tuple[str, ...], Pool] = RecentMap(_MAX_POOLS)
+        self._demands: RecentMap[tuple[str, ...], Demand] = RecentMap(_MAX_POOLS)
+        self._demand_of: dict[Job, Demand] = {}  # of each job that is held or running
         self._random = random
-        self._refreshed_s = float("-inf")
+        self._refreshed_s = self._kinds_updated_s = -inf
 
-    def set_fleet(self, replicas: Iterable[Replica]) -> None:
-        """Call again whenever the backends, their models or prices, or the targets change."""
-        self._replicas = list(replicas)
+    @property
+    def settings(self) -> RoutingSettings:
+        return self._chooser.settings
+
+    def set_fleet(self, replicas: Iterable[Replica], settings: RoutingSettings | None = None) -> None:
+        """Call again whenever the backends, their models or prices, or the settings change."""
+        self._chooser.settings = settings or self.settings
+        before, self._replicas = set(self._replicas), list(replicas)
+        self.models = {model: None for replica in self._replicas for model in replica.context_by_model}
         self.has_rented = any(replica.tariff.token_prices is None for replica in self._replicas)
         self.has_unlisted = not all(replica.context_by_model for replica in self._replicas)
-        by_model: dict[str, list[Replica]] = {}
+        self._pools.clear()
+        self._chooser.ramps.replicas = [
+            replica for replica in self._replicas if replica.ramp_began_s is not None
+        ]
         for replica in self._replicas:
-            for model in replica.context_by_model:
-                by_model.setdefault(model, []).append(replica)
-        self.pools = {model: Pool(model, members, self.targets) for model, members in by_model.items()}
+            if replica not in before and replica.state is State.READY:
+                self._ramp_up(replica)
 
-    def classify(self, job: Job, pool: Pool) -> RequestClass:
-        return classify(job.shape, pool.kinds, self.targets.per_token_s)
+    def set_state(self, replica: Replica, state: State) -> None:
+        was_down = replica.state in (State.STARTING, State.UNHEALTHY)
+        replica.state = state
+        self._pools.clear()
+        if was_down and state is State.READY:
+            self._ramp_up(replica)
 
-    def highest_fare_nano(self, job: Job, pool: Pool) -> int:
+    def pool(self, models: tuple[str, ...]) -> Pool:
+        """Empty if no backend serves any of the models."""
+        pool = self._pools.get(models)
+        if pool is None:
+            self._pools.put(
+                models, pool := Pool(models, self._replicas, self.settings.targets, self._random.random)
+            )
+        return pool
+
+    def classify(self, job: Job) -> RequestClass:
+        return classify(job.shape, self.pool(job.models).kinds, self.settings.targets.per_token_s)
+
+    def highest_fare_nano(self, job: Job) -> int:
         """The most that the job is predicted to cost on a backend that its tenant may use."""
+        replicas = self.pool(job.models).replicas
         tariffs = (
-            replica.tariff
-            for replica in pool.replicas
-            if is_permitted(replica, job.pinned_to, job.allow_hosted, self.has_rented)
+            replica.tariff for replica in replicas if is_permitted(replica, job.tenant, self.has_rented)
         )
         return max((tariff.fare_nano(job.shape, tariff.work_ns(job.shape)) for tariff in tariffs), default=0)
 
-    def place(self, job: Job, now_s: float) -> Placement | PassedOver:
-        """Choose a backend and count the request on it, or say why each backend cannot take it."""
-        pool = self.pools.get(job.model)
-        if pool is None:
-            return []
-        candidates, passed_over = eligible(job, pool.replicas, self.has_rented)
+    def submit(self, job: Job, now_s: float) -> Placement | Refusal | None:
+        """None means that the job is held. It comes back from `release`, unless it is withdrawn."""
+        pool = self.pool(job.models)
+        candidates, passed_over = eligible(job, pool, self.has_rented)
         if not candidates:
-            return passed_over
-        self._refresh(now_s)
-        quote = pool.scorer.quote
-        quotes = [quote(job.shape, replica, now_s) for replica in candidates]
-        if pool.has_both_billings:
-            quotes = _rented_or_overflow(quotes, passed_over)
-        quotes.sort(key=_by_score)
-        runner_up = None
-        if len(quotes) > 1:
-            self._break_tie(quotes)
-            runner_up = quotes[1]
-        replica = quotes[0].replica
-        in_flight = replica.load.sequences
-        ticket = replica.load.add(job.shape, job.streamed, now_s)
-        return Placement(replica, replica.tariff, ticket, quotes[0], runner_up, in_flight, passed_over)
+            return Refusal("no_backend", passed_over)
+        demand = self._demands.get(job.models)
+        if demand is None:
+            self._demands.put(job.models, demand := Demand())
+        found = (
+            None if self.queue.lane_of else self._offer(job, pool, demand, candidates, passed_over, (), now_s)
+        )
+        if isinstance(found, Placement):
+            work_s = found.quote.work_s
+        else:
+            found, self.wake_s = None, now_s
+            work_s = (
+                min(replica.tariff.work_ns(job.shape) for replica in candidates[:_MAX_WORK_GUESSES]) / 1e9
+            )
+            self.queue.push(job, (job.models, candidates), self.settings)
+        self._demand_of[job] = demand
+        if job.tier != "flex":
+            demand.opened(job.tenant.name, work_s, now_s)
+        return found
+
+    def withdraw(self, job: Job) -> None:
+        if job in self.queue.lane_of:
+            self._drop(job)
+
+    def release(self, now_s: float) -> list[tuple[Job, Placement | Refusal]]:
+        """The held jobs that now have a place, or never will."""
+        queue, settings = self.queue, self.settings
+        done: list[tuple[Job, Placement | Refusal]] = []
+        wake_s = now_s + _RESCORE_INTERVAL_S
+        reserved: set[Replica] = set()
+        waiting_heads: Counter[Hashable] = Counter()
+        for lane in queue.lanes_in_turn(settings, now_s):
+            if waiting_heads[lane.backends] >= _MAX_WAITING_HEADS:
+                continue
+            job = lane.head
+            pool = self.pool(job.models)
+            candidates, passed_over = eligible(job, pool, self.has_rented)
+            if not candidates:
+                done.append((self._drop(job), Refusal("no_backend", passed_over)))
+                continue
+            found = self._offer(job, pool, self._demand_of[job], candidates, passed_over, reserved, now_s)
+            if isinstance(found, Placement):
+                queue.remove(job)
+                done.append((job, found))
+                continue
+            if now_s < found.until_s < wake_s:
+                wake_s = found.until_s
+            if found.reserved is not None:
+                reserved.add(found.reserved)
+                waiting_heads[lane.backends] += 1
+        while now_s - queue.oldest_arrival_s() > settings.max_wait_s:
+            done.append((self._drop(next(iter(queue.lane_of))), Refusal("queue_timeout")))
+        while len(queue.lane_of) > settings.max_held_requests:
+            done.append((self._drop(queue.to_shed()), Refusal("queue_full")))
+        # A hair later, so that rounding cannot leave the backend not quite open.
+        self.wake_s = wake_s + 1e-6 if queue.lane_of else inf
+        return done
 
     def first_token(self, placement: Placement, now_s: float) -> None:
         placement.replica.load.first_token(placement.ticket, now_s)
+        placement.replica.count_first_token(placement.ticket)
 
-    def ended(self, placement: Placement, now_s: float) -> None:
-        placement.replica.load.remove(placement.ticket, now_s)
-
-    def scraped(
+    def ended(
         self,
-        replica: Replica,
-        running: int,
-        waiting: int,
-        kv_usage: float | None,
-        kv_tokens: int | None,
+        placement: Placement,
         now_s: float,
+        used: Shape | None = None,
+        *,
+        cached_is_reported: bool = False,
+        is_timed: bool = True,
     ) -> None:
-        replica.load.scraped(running, waiting, kv_usage, kv_tokens, now_s)
+        """`used` is what the backend reported for a whole answer; None for any other ending.
+
+        `is_timed` is false if the time was not all the backend's, as when the caller read slowly.
+        """
+        replica, ticket = placement.replica, placement.ticket
+        self._close(placement.job, used is not None)
+        replica.load.remove(ticket, used is not None, now_s)
+        if replica.tariff.token_prices is not None:
+            return
+        prefix = placement.job.prefix
+        if used is None and not ticket.decoding:
+            replica.cache.drop(prefix)
+            return
+        if used is not None and not cached_is_reported:
+            used = replace(used, cached_tokens=min(ticket.shape.cached_tokens, used.input_tokens))
+        shape = used or ticket.shape
+        new_tokens = shape.input_tokens - shape.cached_tokens + shape.output_tokens
+        replica.cache.release(prefix, new_tokens, replica.tariff.profile.kv_tokens)
+        if used is None:
+            return
+        if matched_tokens := placement.quote.matched_tokens:
+            replica.check_cache(matched_tokens, used.cached_tokens if cached_is_reported else None)
+        predicted_s = ticket.prefill_s + used.output_tokens / used.sequences * replica.tariff.profile.base_s
+        replica.outruns_profile = now_s - ticket.sent_s < predicted_s / _OUTRUN_FACTOR
+        if is_timed and self.settings.learn:
+            replica.learn_from_request(ticket, used, now_s)
+
+    def scraped(self, replica: Replica, reading: Reading, now_s: float) -> None:
+        replica.scraped(reading, self.settings.learn, now_s)
 
     def token_prices(self, replica: Replica, now_s: float) -> tuple[TokenPrice, TokenPrice]:
         """The live prefill and decode prices of a backend."""
         self._refresh(now_s)
-        pool = self.pools.get(next(iter(replica.context_by_model), ""))
-        return live_token_prices(pool.scorer if pool else Scorer([replica], self.targets), replica, now_s)
+        pool = self.pool(tuple(replica.context_by_model)[:1])
+        scorer = (
+            pool.scorer if pool.replicas else Scorer([replica], self.settings.targets, self._random.random)
+        )
+        return live_token_prices(scorer, replica, now_s)
+
+    def _offer(
+        self,
+        job: Job,
+        pool: Pool,
+        demand: Demand,
+        candidates: Candidates,
+        passed_over: PassedOver,
+        reserved: Container[Replica],
+        now_s: float,
+    ) -> Placement | Wait:
+        if now_s - self._refreshed_s >= _REFRESH_INTERVAL_S:
+            self._refresh(now_s)
+        choice = self._chooser.choose(job, pool, demand, candidates, passed_over, reserved, now_s)
+        if isinstance(choice, Wait):
+            return choice
+        quote, runner_up = choice
+        replica, shape = quote.replica, job.shape
+        if quote.cached_tokens:
+            shape = replace(shape, cached_tokens=quote.cached_tokens)
+        in_flight = replica.load.sequences
+        ticket = replica.load.add(shape, job.streamed, now_s)
+        if job.prefix is not None and replica.tariff.token_prices is None:
+            replica.cache.hold(job.prefix)
+        count_prefill(replica, ticket.prefill_s, self._chooser.settings.targets, now_s)
+        replica.placed_s = now_s
+        if replica.ramp_began_s == inf:
+            replica.ramp_began_s = now_s
+        pool.placements += 1
+        self.queue.charge(job.tenant, quote.fare_nano)
+        model = pool.model_of[replica]
+        return Placement(
+            job, replica, model, replica.tariff, ticket, quote, runner_up, in_flight, passed_over
+        )
+
+    def _drop(self, job: Job) -> Job:
+        self.queue.remove(job)
+        self._close(job, was_answered=False)
+        return job
+
+    def _close(self, job: Job, was_answered: bool) -> None:
+        demand = self._demand_of.pop(job)
+        if job.tier != "flex":
+            demand.closed(job.tenant.name, was_answered)
+
+    def _ramp_up(self, replica: Replica) -> None:
+        """Its caches are cold and it may still be compiling. At the gateway's own start, nothing ramps."""
+        replica.cache.forget()
+        if any(other.placed_s > -inf for other in self._replicas if other is not replica):
+            self._chooser.ramps.begin(replica)
 
     def _refresh(self, now_s: float) -> None:
-        if now_s - self._refreshed_s >= _REFRESH_INTERVAL_S:
-            self._refreshed_s = now_s
-            for replica in self._replicas:
-                replica.load.refresh(now_s)
-
-    def _break_tie(self, quotes: list[Quote]) -> None:
-        """Ties are random, so that gateways that see the same figures do not all pick one replica."""
-        tied = 1
-        while tied < len(quotes) and quotes[tied].score_nano == quotes[0].score_nano:
-            tied += 1
-        if tied > 1:
-            winner = int(self._random.random() * tied)
-            quotes[0], quotes[winner] = quotes[winner], quotes[0]
-
-
-def _rented_or_overflow(quotes: list[Quote], passed_over: PassedOver) -> list[Quote]:
-    """Rent is paid anyway, so a backend billed per token takes only what rented ones would serve late."""
-    rented = [quote for quote in quotes if quote.replica.tariff.token_prices is None]
-    hosted = [quote for quote in quotes if quote.replica.tariff.token_prices is not None]
-    if not hosted or any(quote.on_time for quote in rented):
-        passed_over.extend((quote.replica.name, RENTED_HAS_ROOM) for quote in hosted)
-        return rented
-    passed_over.extend((quote.replica.name, "would be late") for quote in rented)
-    return hosted
+        self._refreshed_s = now_s
+        self._chooser.ramps.end_those_due(now_s)
+        for replica in self._replicas:
+            replica.room.expire(now_s)
+            replica.load.advance(now_s)
+            replica.load.total()
+        if now_s - self._kinds_updated_s >= _KINDS_INTERVAL_S:
+            self._kinds_updated_s = now_s
+            for pool in self._pools.values():
+                pool.update_kinds()

@@ -1,54 +1,56 @@
-"""Which of a model's backends may take a request.
+"""Which of a pool's backends may take a request.
 
 Hard rules exclude a backend. Soft rules exclude it only while another remains, because a backend's own
 answer (or its own clear refusal) is better than none.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from math import inf
 
 from policies.job import Job
+from policies.pool import Pool
 from policies.replica import Replica, State
+from policies.settings import TenantTerms
 
 PINNED_ELSEWHERE = "tenant is pinned elsewhere"
 HOSTED_NOT_ALLOWED = "tenant lacks allow_hosted"
+BARRED_BY_RULE = "barred by a rule"
+AVOIDED_BY_RULE = "avoided by a rule"
 ALREADY_TRIED = "already tried"
 CONTEXT_TOO_SHORT = "context too short"
 
 PassedOver = list[tuple[str, str]]  # (backend, reason)
+Candidates = tuple[Replica, ...]
 
 
-def is_permitted(
-    replica: Replica, pinned_to: frozenset[str] | None, allow_hosted: bool, fleet_has_rented: bool
-) -> bool:
+def is_permitted(replica: Replica, tenant: TenantTerms, fleet_has_rented: bool) -> bool:
     """Whether a tenant may ever use this backend."""
-    return _forbidden_because(replica, pinned_to, allow_hosted or not fleet_has_rented) is None
+    return _forbidden_because(replica, tenant, fleet_has_rented) is None
 
 
-def eligible(
-    job: Job, replicas: Sequence[Replica], fleet_has_rented: bool
-) -> tuple[list[Replica], PassedOver]:
-    hosted_allowed = job.allow_hosted or not fleet_has_rented
+def eligible(job: Job, pool: Pool, fleet_has_rented: bool) -> tuple[Candidates, PassedOver]:
+    if (
+        pool.all_ready
+        and not (job.features or job.tried or job.barred or job.avoided or pool.has_hosted)
+        and job.tenant.pinned_to is None
+        and not (pool.contexts_differ and job.context_tokens > (pool.shortest_context_tokens or inf))
+    ):
+        return pool.replicas, []
+
     kept: list[Replica] = []
     passed_over: PassedOver = []
-    all_suit = not job.features
-    for replica in replicas:
-        reason = _forbidden_because(replica, job.pinned_to, hosted_allowed)
-        if replica.state is not State.READY:
-            all_suit = False
-            if replica.state is not State.FAILING:
-                reason = reason or replica.state.value
-        if reason is None and replica.name not in job.tried:
-            kept.append(replica)
-            if (replica.context_by_model[job.model] or inf) < job.context_tokens:
-                all_suit = False
+    for replica in pool.replicas:
+        if reason := _forbidden_because(replica, job.tenant, fleet_has_rented) or _unusable_because(
+            replica, job
+        ):
+            passed_over.append((replica.name, reason))
         else:
-            passed_over.append((replica.name, reason or ALREADY_TRIED))
-    if all_suit or len(kept) < 2:
-        return kept, passed_over
+            kept.append(replica)
+    if len(kept) < 2:
+        return tuple(kept), passed_over
 
     def context_tokens(replica: Replica) -> float:
-        return replica.context_by_model[job.model] or inf
+        return pool.context_of[replica] or inf
 
     def lacks(replica: Replica) -> str | None:
         missing = job.features & replica.unsupported
@@ -59,17 +61,25 @@ def eligible(
     kept = _prefer(
         kept, passed_over, lambda r: CONTEXT_TOO_SHORT if context_tokens(r) < needed_tokens else None
     )
-    return _prefer(kept, passed_over, lacks), passed_over
+    kept = _prefer(kept, passed_over, lacks)
+    kept = _prefer(kept, passed_over, lambda r: AVOIDED_BY_RULE if r.name in job.avoided else None)
+    return tuple(kept), passed_over
 
 
-def _forbidden_because(
-    replica: Replica, pinned_to: frozenset[str] | None, hosted_allowed: bool
-) -> str | None:
-    if pinned_to is not None and replica.name not in pinned_to:
+def _forbidden_because(replica: Replica, tenant: TenantTerms, fleet_has_rented: bool) -> str | None:
+    if tenant.pinned_to is not None and replica.name not in tenant.pinned_to:
         return PINNED_ELSEWHERE
-    if not hosted_allowed and replica.tariff.token_prices is not None:
+    if replica.tariff.token_prices is not None and fleet_has_rented and not tenant.allow_hosted:
         return HOSTED_NOT_ALLOWED
     return None
+
+
+def _unusable_because(replica: Replica, job: Job) -> str | None:
+    if replica.name in job.barred:
+        return BARRED_BY_RULE
+    if replica.state not in (State.READY, State.FAILING):
+        return replica.state.value
+    return ALREADY_TRIED if replica.name in job.tried else None
 
 
 def _prefer(

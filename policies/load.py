@@ -1,197 +1,272 @@
 """What one backend is busy with, kept as running values so that no decision loops over requests.
 
 - The gateway's own requests count from the moment of choice. Scrapes add only what others send.
-- Nobody reports each token. Contexts grow with a step clock that runs at the predicted step time.
-- Prefill is served in order, so a first token says that all prefill sent before it is done.
+- Nobody reports each token, so between events the engine is modelled: prompts are prefilled in order, and
+  contexts grow with a step clock that runs at the predicted step time.
+- A first token, or an ending, says that all prefill sent before it is done.
+- The odometer adds up what the engine has done. Two readings and the time between them make one equation
+  for the learner.
 """
 
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from math import exp, inf
+
+from msgspec import Struct
 
 from policies.profile import Profile, Shape
 
 _PREFILL_SHARE_MEMORY_S = 20.0
 _MAX_PREFILL_SHARE = 0.8
-# A scrape that is this old says nothing of the present.
-_SCRAPE_LIFETIME_S = 5.0
-_SEQUENCE_LIMIT_LIFETIME_S = 60.0
-# Others' requests are taken to hold this much context when the backend does not say.
-_UNKNOWN_CONTEXT_TOKENS = 1024
+# A profile that is far too fast must not invent contexts without limit.
+_MAX_OUTPUT_OVERRUN = 8
 
 
-class Ticket:
+class Odometer(Struct, frozen=True, gc=False):
+    busy_s: float
+    steps: float
+    sequence_steps: float  # decoding sequences, summed over steps
+    kv_steps: float  # their context, summed over steps
+    prefill_tokens: float
+    attention_pairs: float
+
+
+class Ticket(Struct, eq=False, gc=False):
     """One request's part in a backend's load."""
 
-    __slots__ = ("prefill_mark_s", "prefill_s", "shape", "step_mark")
-
-    def __init__(self, shape: Shape, prefill_s: float, prefill_mark_s: float, step_mark: float) -> None:
-        self.shape = shape
-        self.prefill_s = prefill_s
-        self.prefill_mark_s = prefill_mark_s  # all the prefill ever sent, up to and including this
-        self.step_mark = step_mark  # the step clock at its first token
+    shape: Shape
+    sent_s: float
+    uncached_tokens: int
+    pairs: float
+    prefill_s: float
+    # The marks are all the prefill ever sent, up to and including this.
+    prefill_mark_s: float
+    tokens_mark: float
+    pairs_mark: float
+    sequences_at_sent: int
+    kv_tokens_at_sent: float
+    left: float = 1.0  # of its prefill, as modelled
+    decoding: bool = False
+    step_mark: float = 0.0  # the step clock when it began to decode
+    prefill_alone: bool = False
+    first_token_s: float | None = None
+    at_sent: Odometer | None = None  # only if it is not streamed
+    at_first_token: Odometer | None = None
 
 
 class Load:
     def __init__(self, profile: Profile) -> None:
         self.profile = profile
+        self.max_sequences = profile.max_seqs
         self.requests = 0
         self.own_sequences = 0
+        self.decoding = 0  # own sequences past their first token
+        self.peak_own_sequences = 0  # since the last scrape
         self.other_sequences = 0
-        # As of `updated_s`, own and others' together:
+        self.other_kv_tokens = 0.0
+        self.pending_prefill_tokens = 0
+        self.output_tokens = 0  # predicted, of the requests in flight
+        # As of the latest event, own and others' together:
         self.sequences = 0
         self.kv_tokens = 0.0
         self.step_s = profile.base_s
+        self.tokens_to_come = 0.0  # answers that have outrun their prediction should go on as long again
         self.prefill_share = 0.0
-        self.updated_s = -inf
-        # The backend's limits: the profile's, unless scrapes show otherwise.
-        self.max_sequences = profile.max_seqs
-        self.kv_capacity_tokens = profile.kv_tokens
+        self.prefill_done_s = -inf  # when the prefill already sent should be done
+        self.first_token_due_s = inf  # when the oldest stream that has none should show it
+        self.behind_due_s = 0.0  # the prefill sent after that stream's
 
-        self._prompt_tokens = 0
-        self._output_tokens = 0
-        self._steps = 0.0
-        self._step_marks = 0.0
-        self._prefill_sent_s = 0.0
-        self._prefill_done_s = -inf
+        self._updated_s = -inf
+        self._prefilling: deque[Ticket] = deque()  # as modelled
         self._awaited: OrderedDict[Ticket, None] = OrderedDict()  # streams with no first token yet
-        self._awaited_due_s = inf  # when the oldest of them should show it
-        self._behind_awaited_s = 0.0
-        self._other_kv_tokens = 0.0
-        self._peak_own_sequences = 0
-        self._scraped_s = -inf
-        self._running_while_queued: int | None = None
-        self._limit_seen_s = -inf
+        self._prompt_tokens = self._decoding_prompt_tokens = 0
+        self._step_marks = 0.0
+        self._sent_s = self._sent_tokens = self._sent_pairs = 0.0
+        self._busy_s = self._steps = self._sequence_steps = self._kv_steps = 0.0
+        self._prefill_tokens = self._attention_pairs = 0.0
 
-    def backlog_s(self, now_s: float) -> float:
-        """Seconds until the prefill already sent is done.
-
-        A first token that is overdue is expected to take as long again. That shows the queue of a backend
-        that publishes no metrics, or is slower than its profile.
-        """
-        if now_s > self._awaited_due_s:
-            return now_s - self._awaited_due_s + self._behind_awaited_s
-        return self._prefill_done_s - now_s if self._prefill_done_s > now_s else 0.0
-
-    def mean_output_tokens(self, otherwise: float) -> float:
-        return self._output_tokens / self.own_sequences if self.own_sequences else otherwise
+    def odometer(self) -> Odometer:
+        tokens, pairs = self._prefill_tokens, self._attention_pairs
+        if self._awaited and (oldest := next(iter(self._awaited))).tokens_mark < tokens:
+            tokens, pairs = oldest.tokens_mark, oldest.pairs_mark  # the model has run ahead of the facts
+        return Odometer(self._busy_s, self._steps, self._sequence_steps, self._kv_steps, tokens, pairs)
 
     def add(self, shape: Shape, streamed: bool, now_s: float) -> Ticket:
-        self._advance(now_s)
-        profile = self.profile
-        work_s = profile.prefill_work_s(shape)
-        prefill_s = work_s + (shape.input_tokens - shape.cached_tokens) / profile.chunk_tokens * self.step_s
-        self._prefill_sent_s += prefill_s
-        self._prefill_done_s = max(self._prefill_done_s, now_s) + prefill_s
-        self.prefill_share = min(self.prefill_share + work_s / _PREFILL_SHARE_MEMORY_S, _MAX_PREFILL_SHARE)
-        ticket = Ticket(shape, prefill_s, self._prefill_sent_s, self._steps)
+        self.advance(now_s)
+        profile, uncached = self.profile, shape.input_tokens - shape.cached_tokens
+        pairs = uncached * (shape.input_tokens - uncached / 2) / shape.prompts
+        work_s = uncached * profile.per_prefill_token_s + pairs * profile.per_attention_pair_s
+        prefill_s = work_s + uncached / profile.chunk_tokens * self.step_s or 1e-9
+        self._sent_s += prefill_s
+        self._sent_tokens += uncached
+        self._sent_pairs += pairs
+        ticket = Ticket(
+            shape,
+            now_s,
+            uncached,
+            pairs,
+            prefill_s,
+            self._sent_s,
+            self._sent_tokens,
+            self._sent_pairs,
+            self.sequences,
+            self.kv_tokens,
+        )
+        self.prefill_done_s = (self.prefill_done_s if self.prefill_done_s > now_s else now_s) + prefill_s
+        share = self.prefill_share + work_s / _PREFILL_SHARE_MEMORY_S
+        self.prefill_share = share if share < _MAX_PREFILL_SHARE else _MAX_PREFILL_SHARE
         if self._awaited:
-            self._behind_awaited_s += prefill_s
+            self.behind_due_s += prefill_s
+            next(reversed(self._awaited)).prefill_alone = False  # it may share a step with this one
         elif streamed:
-            self._awaited_due_s = self._prefill_done_s + 2 * self.step_s
-            self._behind_awaited_s = 0.0
+            self.first_token_due_s = self.prefill_done_s + 2 * self.step_s
+            self.behind_due_s = 0.0
+            ticket.prefill_alone = not self._prefilling
         if streamed:
             self._awaited[ticket] = None
-        self._count(ticket, 1)
-        if self.own_sequences > self._peak_own_sequences:
-            self._peak_own_sequences = self.own_sequences
+        else:
+            ticket.at_sent = self.odometer()
+        self._prefilling.append(ticket)
+        self.pending_prefill_tokens += uncached
+        self.requests += 1
+        self.own_sequences += shape.sequences
+        self._prompt_tokens += shape.input_tokens
+        self.output_tokens += shape.output_tokens
+        if self.own_sequences > self.peak_own_sequences:
+            self.peak_own_sequences = self.own_sequences
+        self.total()
         return ticket
 
     def first_token(self, ticket: Ticket, now_s: float) -> None:
-        self._advance(now_s)
-        self._step_marks += (self._steps - ticket.step_mark) * ticket.shape.sequences
-        ticket.step_mark = self._steps
-        if ticket in self._awaited:
-            while self._awaited.popitem(last=False)[0] is not ticket:
-                pass
-            self._prefill_done_s = now_s + self._prefill_sent_s - ticket.prefill_mark_s
-            self._await_next(ticket, now_s)
-        self._total()
+        self.advance(now_s)
+        self._prefilled_up_to(ticket, now_s)
+        self._start_decoding(ticket)
+        ticket.first_token_s = now_s
+        ticket.at_first_token = Odometer(
+            self._busy_s,
+            self._steps,
+            self._sequence_steps,
+            self._kv_steps,
+            ticket.tokens_mark,
+            ticket.pairs_mark,
+        )
+        self.total()
 
-    def remove(self, ticket: Ticket, now_s: float) -> None:
-        self._advance(now_s)
+    def remove(self, ticket: Ticket, answered: bool, now_s: float) -> None:
+        self.advance(now_s)
+        shape = ticket.shape
+        if answered and (ticket.left or not ticket.decoding):
+            self._prefilled_up_to(ticket, now_s)
+        elif ticket.left:
+            self._prefilling.remove(ticket)
+            self.prefill_done_s -= ticket.left * ticket.prefill_s
+            self._prefill(ticket, ticket.left)
         if ticket in self._awaited:
             was_oldest = next(iter(self._awaited)) is ticket
             del self._awaited[ticket]
-            self._prefill_done_s -= ticket.prefill_s
             if was_oldest:
                 self._await_next(ticket, now_s)
-        self._count(ticket, -1)
-
-    def scraped(
-        self, running: int, waiting: int, kv_usage: float | None, kv_tokens: int | None, now_s: float
-    ) -> None:
-        self._advance(now_s)
-        self._scraped_s = now_s
-        self.kv_capacity_tokens = kv_tokens or self.profile.kv_tokens
-        # The figures date from some moment since the last scrape, so any of ours since then may be in them.
-        self.other_sequences = others = max(0, running + waiting - self._peak_own_sequences)
-        self._peak_own_sequences = self.own_sequences
-        if kv_usage and running:
-            self._other_kv_tokens = others * kv_usage * self.kv_capacity_tokens / running
+        if ticket.decoding:
+            self.decoding -= shape.sequences
+            self._decoding_prompt_tokens -= shape.input_tokens
+            self._step_marks -= shape.sequences * ticket.step_mark
         else:
-            self._other_kv_tokens = others * _UNKNOWN_CONTEXT_TOKENS
-        self._infer_sequence_limit(running, waiting, now_s)
-        self._total()
+            self.pending_prefill_tokens -= ticket.uncached_tokens
+        self.requests -= 1
+        self.own_sequences -= shape.sequences
+        self._prompt_tokens -= shape.input_tokens
+        self.output_tokens -= shape.output_tokens
+        if not self.requests:
+            self._step_marks = 0.0
+            self.prefill_done_s = -inf
+        self.total()
 
-    def refresh(self, now_s: float) -> None:
-        """Bring the running values up to the present."""
-        self._advance(now_s)
-        if now_s - self._scraped_s > _SCRAPE_LIFETIME_S:
-            self.other_sequences = 0
-            self._other_kv_tokens = 0.0
-        if now_s - self._limit_seen_s > _SEQUENCE_LIMIT_LIFETIME_S:
-            self.max_sequences = self.profile.max_seqs
-        self._total()
+    def add_other_prefill(self, tokens: float) -> None:
+        """Prompts that others sent have stalled this backend too."""
+        share = self.prefill_share + tokens * self.profile.per_prefill_token_s / _PREFILL_SHARE_MEMORY_S
+        self.prefill_share = min(share, _MAX_PREFILL_SHARE)
 
-    def _infer_sequence_limit(self, running: int, waiting: int, now_s: float) -> None:
-        """vLLM does not publish its limit. It is what runs while others wait for no prefill of ours."""
-        queued = waiting > 0 and self._prefill_done_s <= now_s
-        if queued and running == self._running_while_queued:
-            self.max_sequences = max(running, 1)
-            self._limit_seen_s = now_s
-        elif running > self.max_sequences:
-            self.max_sequences = max(running, self.profile.max_seqs)
-        self._running_while_queued = running if queued else None
+    def advance(self, now_s: float) -> None:
+        """Run the model up to now. Follow it with `total`."""
+        elapsed_s = now_s - self._updated_s
+        if elapsed_s <= 0:
+            return
+        self._updated_s = now_s
+        self.prefill_share *= exp(-elapsed_s / _PREFILL_SHARE_MEMORY_S)
+        if not self.requests:
+            return
+        self._busy_s += elapsed_s
+        prefilling = self._prefilling
+        while prefilling and elapsed_s > 0:
+            head = prefilling[0]
+            part = elapsed_s / head.prefill_s
+            if part > head.left:
+                part = head.left
+            elapsed_s -= part * head.prefill_s
+            self._step(part * head.uncached_tokens / self.profile.chunk_tokens)
+            self._prefill(head, part)
+            if head.left:
+                return
+            prefilling.popleft()
+            if head.at_sent is not None:
+                self._start_decoding(head)
+        if elapsed_s > 0:
+            self._step(elapsed_s / self.step_s)
+
+    def total(self) -> None:
+        profile = self.profile
+        generated = self.decoding * self._steps - self._step_marks
+        if generated > _MAX_OUTPUT_OVERRUN * self.output_tokens:
+            generated = _MAX_OUTPUT_OVERRUN * self.output_tokens
+        self.tokens_to_come = abs(self.output_tokens - generated)
+        self.sequences = sequences = self.own_sequences + self.other_sequences
+        self.kv_tokens = kv_tokens = self._prompt_tokens + generated + self.other_kv_tokens
+        if sequences > self.max_sequences:
+            kv_tokens *= self.max_sequences / sequences
+            sequences = self.max_sequences
+        self.step_s = (
+            profile.base_s + profile.per_decode_seq_s * sequences + profile.per_kv_token_s * kv_tokens or 1e-6
+        )
+
+    def _step(self, steps: float) -> None:
+        decoding = self.decoding
+        context = self._decoding_prompt_tokens + decoding * (self._steps + steps / 2) - self._step_marks
+        self._steps += steps
+        self._sequence_steps += steps * decoding
+        self._kv_steps += steps * context
+
+    def _prefill(self, ticket: Ticket, part: float) -> None:
+        ticket.left -= part
+        self._prefill_tokens += part * ticket.uncached_tokens
+        self._attention_pairs += part * ticket.pairs
+
+    def _start_decoding(self, ticket: Ticket) -> None:
+        if not ticket.decoding:
+            ticket.decoding = True
+            ticket.step_mark = self._steps
+            self.pending_prefill_tokens -= ticket.uncached_tokens
+            self.decoding += ticket.shape.sequences
+            self._decoding_prompt_tokens += ticket.shape.input_tokens
+            self._step_marks += ticket.shape.sequences * self._steps
+
+    def _prefilled_up_to(self, ticket: Ticket, now_s: float) -> None:
+        is_news = bool(ticket.left)
+        while ticket.left:
+            head = self._prefilling.popleft()
+            self._prefill(head, head.left)
+            if head.at_sent is not None:
+                self._start_decoding(head)
+        if ticket in self._awaited:
+            is_news = True
+            while self._awaited.popitem(last=False)[0] is not ticket:
+                pass
+            self._await_next(ticket, now_s)
+        if is_news:
+            self.prefill_done_s = now_s + self._sent_s - ticket.prefill_mark_s
 
     def _await_next(self, previous: Ticket, now_s: float) -> None:
         if self._awaited:
             mark_s = next(iter(self._awaited)).prefill_mark_s
-            self._awaited_due_s = now_s + mark_s - previous.prefill_mark_s + 2 * self.step_s
-            self._behind_awaited_s = self._prefill_sent_s - mark_s
+            self.first_token_due_s = now_s + mark_s - previous.prefill_mark_s + 2 * self.step_s
+            self.behind_due_s = self._sent_s - mark_s
         else:
-            self._awaited_due_s = inf
-
-    def _advance(self, now_s: float) -> None:
-        elapsed_s = now_s - self.updated_s
-        if elapsed_s > 0:
-            if self.own_sequences:
-                self._steps += elapsed_s * (1 - self.prefill_share) / self.step_s
-            self.prefill_share *= exp(-elapsed_s / _PREFILL_SHARE_MEMORY_S)
-            self.updated_s = now_s
-
-    def _count(self, ticket: Ticket, sign: int) -> None:
-        shape = ticket.shape
-        self.requests += sign
-        self.own_sequences += sign * shape.sequences
-        self._prompt_tokens += sign * shape.input_tokens
-        self._output_tokens += sign * shape.output_tokens
-        self._step_marks += sign * shape.sequences * ticket.step_mark
-        if not self.requests:
-            self._steps = self._step_marks = 0.0
-            self._prefill_done_s = -inf
-        self._total()
-
-    def _total(self) -> None:
-        profile = self.profile
-        generated = self.own_sequences * self._steps - self._step_marks
-        # A profile that is too fast must not invent contexts far longer than the answers expected.
-        if generated > 2 * self._output_tokens:
-            generated = 2 * self._output_tokens
-        self.sequences = sequences = self.own_sequences + self.other_sequences
-        self.kv_tokens = kv_tokens = self._prompt_tokens + generated + self._other_kv_tokens
-        self.step_s = (
-            profile.base_s
-            + profile.per_decode_seq_s * (sequences if sequences < self.max_sequences else self.max_sequences)
-            + profile.per_kv_token_s
-            * (kv_tokens if kv_tokens < self.kv_capacity_tokens else self.kv_capacity_tokens)
-        ) or 1e-6
+            self.first_token_due_s = inf

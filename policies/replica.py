@@ -1,11 +1,23 @@
-"""A backend as the dispatcher sees it."""
+"""A backend as the dispatcher sees it: its price, its load, and what has been learned of it."""
 
 from collections.abc import Mapping
 from enum import StrEnum
+from math import inf
 
+from msgspec.structs import replace
+
+from policies import observations
 from policies.features import NO_FEATURES, Feature
-from policies.load import Load
+from policies.learner import Learned, Learner
+from policies.load import Load, Odometer, Ticket
+from policies.observations import Observation
+from policies.prefix_index import PrefixIndex
+from policies.profile import Profile, Shape
+from policies.room import Reading, Room
 from policies.tariff import Tariff
+
+# Long enough that the scrapes' own timing is a small part of it.
+_COUNTED_INTERVAL_S = 2.0
 
 
 class State(StrEnum):
@@ -17,6 +29,8 @@ class State(StrEnum):
 
 
 class Replica:
+    """Change `state` through `Dispatcher.set_state` once the replica is in a fleet."""
+
     def __init__(
         self,
         name: str,
@@ -26,12 +40,139 @@ class Replica:
         state: State = State.STARTING,
     ) -> None:
         self.name = name
-        self.tariff = tariff
         self.context_by_model = context_by_model or {}  # None where the limit is unknown
         self.unsupported = unsupported
         self.state = state
+        self.starting_profile = tariff.profile
         self.load = Load(tariff.profile)
+        self.room = Room(self.load)
+        self.cache = PrefixIndex()
+        self.learner = Learner(tariff.profile)
+        self.placed_s = -inf
+        self.ramp_began_s: float | None = None  # while it warms up; inf until its first request
+        self.paced_until_s = -inf
+        self.outruns_profile = False  # its latest answer came far sooner than predicted
+        self._counted_from: tuple[Odometer, Reading, float] | None = None
+        self._first_tokens = 0  # since then
+        self._unchecked_hit_tokens = self._unmatched_cached_tokens = 0
+        self._reports_cached = False
+        self._publish(tariff)
 
     def set_tariff(self, tariff: Tariff) -> None:
+        """Take a new price. What was learned stays, unless the starting profile has changed too."""
+        if tariff.profile != self.starting_profile:
+            self.starting_profile = tariff.profile
+            self.learner = Learner(tariff.profile)
+            self.room.believed_max_seqs = None
+        self._publish(replace(tariff, profile=self.learner.profile))
+
+    def restore(self, learned: Learned) -> None:
+        self.learner = Learner(learned.profile, learned.overhead_s, learned.samples)
+        self.load.max_sequences = learned.profile.max_seqs
+        self._publish(replace(self.tariff, profile=learned.profile))
+
+    def count_first_token(self, ticket: Ticket) -> None:
+        self._first_tokens += ticket.shape.sequences
+
+    def learn_from_request(self, ticket: Ticket, used: Shape, now_s: float) -> None:
+        """Call once the request has left the load."""
+        if used.sequences > 1 or not self.learner.wants_sample(ticket.sent_s, now_s):
+            return
+        # Time spent in the backend's own queue says nothing of its speed.
+        if self.room.queue_seen_s < ticket.sent_s:
+            self._observe(observations.first_token(ticket, used, self.tariff.profile), now_s)
+            self._observe(observations.whole_request(ticket, used, self.load, now_s), now_s)
+        self._observe(observations.decoding(ticket, used, self.load, now_s), now_s)
+
+    def check_cache(self, matched_tokens: int, reported_tokens: int | None) -> None:
+        if reported_tokens is None:
+            self._unchecked_hit_tokens += matched_tokens
+        else:
+            self._reports_cached = True
+            self.cache.check(matched_tokens, reported_tokens)
+
+    def scraped(self, reading: Reading, learn: bool, now_s: float) -> None:
+        self.load.advance(now_s)
+        self.room.scraped(reading, now_s)
+        if reading.prefix_caching is False:
+            self.cache.trust = 0.0
+        if learn:
+            self._learn_limits(reading)
+        self._learn_from_counters(reading, learn, now_s)
+
+    def _learn_limits(self, reading: Reading) -> None:
+        profile = self.learner.profile
+        kv_tokens = reading.kv_tokens or profile.kv_tokens
+        max_seqs = self.room.believed_max_seqs or profile.max_seqs
+        if kv_tokens != profile.kv_tokens or max_seqs != profile.max_seqs:
+            self.learner.profile = replace(profile, kv_tokens=kv_tokens, max_seqs=max_seqs)
+            self._publish(replace(self.tariff, profile=self.learner.profile))
+
+    def _learn_from_counters(self, reading: Reading, learn: bool, now_s: float) -> None:
+        if reading.generation_tokens_total is None:
+            return
+        load = self.load
+        if self._counted_from is not None:
+            start, earlier, began_s = self._counted_from
+            if now_s - began_s < _COUNTED_INTERVAL_S:
+                return
+            generated = reading.generation_tokens_total - (earlier.generation_tokens_total or 0)
+            cached = (reading.cached_tokens_total or 0) - (earlier.cached_tokens_total or 0)
+            prompted = (reading.prompt_tokens_total or 0) - (earlier.prompt_tokens_total or 0)
+            if generated < 0:
+                self.cache.forget()
+            else:
+                other_tokens = max(prompted - cached, 0) * load.other_sequences / (load.sequences or 1)
+                load.add_other_prefill(other_tokens)
+                self._check_cache_by_counter(reading, cached)
+                if (
+                    learn
+                    and self.learner.wants_sample(began_s, now_s)
+                    and self._stayed_busy(start, began_s, now_s)
+                ):
+                    decoded = generated - self._first_tokens
+                    self._observe(observations.counted(start, decoded, other_tokens, load), now_s)
+        self._counted_from = load.odometer(), reading, now_s
+        self._first_tokens = 0
+
+    def _stayed_busy(self, start: Odometer, began_s: float, now_s: float) -> bool:
+        return self.load.odometer().busy_s - start.busy_s > 0.99 * (now_s - began_s)
+
+    def _check_cache_by_counter(self, reading: Reading, cached_tokens: int) -> None:
+        """vLLM reports a request's cached tokens only under a flag, but always counts their total."""
+        if reading.cached_tokens_total is not None and not self._reports_cached:
+            # Hits are counted at a request's start and predictions at its end, so a surplus is carried over.
+            self._unmatched_cached_tokens = min(
+                self._unmatched_cached_tokens + cached_tokens, self.load.profile.kv_tokens
+            )
+            confirmed = min(self._unmatched_cached_tokens, self._unchecked_hit_tokens)
+            self._unmatched_cached_tokens -= confirmed
+            self.cache.check(self._unchecked_hit_tokens, confirmed)
+        self._unchecked_hit_tokens = 0
+
+    def _observe(self, observation: Observation | None, now_s: float) -> None:
+        if observation is not None and self.learner.observe(*observation, now_s):
+            self._publish(replace(self.tariff, profile=self.learner.profile))
+
+    def _publish(self, tariff: Tariff) -> None:
         self.tariff = tariff
-        self.load.profile = tariff.profile
+        self.load.profile = profile = tariff.profile
+        self.load.total()
+        self.terms = _terms(profile, tariff, self.learner.overhead_s)
+
+
+def _terms(profile: Profile, tariff: Tariff, overhead_s: float) -> tuple[float, ...]:
+    """What the score needs, laid flat because it is read for every backend at every decision."""
+    return (
+        profile.base_s,
+        profile.per_prefill_token_s,
+        profile.per_decode_seq_s,
+        profile.per_kv_token_s,
+        profile.per_attention_pair_s,
+        float(profile.kv_tokens),
+        float(profile.max_seqs),
+        1 / profile.chunk_tokens,
+        tariff.per_token_target_s - profile.base_s,
+        tariff.rent_nano_per_hour / 3600,
+        overhead_s,
+    )

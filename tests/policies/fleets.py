@@ -1,12 +1,13 @@
 """The reference fleet: Qwen3-32B on a TPU v6e-4 and on two H100s."""
 
+from math import inf
 from random import Random
 
-from policies.dispatcher import Dispatcher
+from policies.dispatcher import Dispatcher, Placement
 from policies.job import Job
 from policies.profile import Profile, Shape
 from policies.replica import Replica, State
-from policies.targets import LatencyTargets
+from policies.settings import RoutingSettings, TenantTerms
 from policies.tariff import Tariff, TokenPrices
 
 TPU = Profile(0.0198, 45.0e-6, 66e-6, 199e-9, 3.5e-9, 170_000, 256, 2048)
@@ -34,11 +35,40 @@ def hosted(name="hosted", nano_per_million=1):
     return Replica(name, Tariff(GPU, 0.05, 0, prices), {"m": None}, state=State.READY)
 
 
-def dispatcher(*replicas):
-    made = Dispatcher(LatencyTargets(), Random(1))
+def dispatcher(*replicas, **settings):
+    made = Dispatcher(RoutingSettings(**settings), Random(1))
     made.set_fleet(replicas)
     return made
 
 
-def job(input_tokens, output_tokens, **more):
-    return Job("m", Shape(input_tokens, output_tokens), input_tokens + output_tokens, **more)
+def job(input_tokens, output_tokens, at_s=0.0, tenant="t", **more):
+    terms = tenant if isinstance(tenant, TenantTerms) else TenantTerms(tenant)
+    shape = Shape(input_tokens, output_tokens)
+    return Job(
+        **{"models": ("m",), **more},
+        shape=shape,
+        context_tokens=input_tokens + output_tokens,
+        tenant=terms,
+        arrived_s=at_s,
+    )
+
+
+def place(fleet, request):
+    """For a request that must not be held."""
+    placement = fleet.submit(request, request.arrived_s)
+    assert isinstance(placement, Placement), placement
+    return placement
+
+
+def chosen(fleet, request):
+    placement = place(fleet, request)
+    fleet.ended(placement, request.arrived_s)
+    return placement.replica.name
+
+
+def place_all(fleet, requests):
+    """Submit a burst, and let time pass until all of it is placed. Nothing ends."""
+    placed = [found for each in requests if (found := fleet.submit(each, each.arrived_s))]
+    while fleet.wake_s != inf:
+        placed += [found for _, found in fleet.release(fleet.wake_s)]
+    return placed

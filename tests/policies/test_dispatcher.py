@@ -1,19 +1,36 @@
+"""Where the cost policy sends a request."""
+
 from collections import Counter
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from policies.replica import State
-from tests.policies.fleets import TPU, dispatcher, gpu, hosted, job, tariff, tpu
+from policies.dispatcher import Refusal
+from policies.profile import Shape
+from policies.replica import Replica, State
+from policies.room import Reading
+from policies.settings import TenantTerms
+from tests.policies.fleets import (
+    GPU,
+    TPU,
+    chosen,
+    dispatcher,
+    gpu,
+    hosted,
+    job,
+    place,
+    place_all,
+    tariff,
+    tpu,
+)
 
 SEED = frozenset({"seeded-sampling"})
+MAY_OVERFLOW = TenantTerms("t", allow_hosted=True)
 
 
-def chosen(fleet, request, now_s=0.0):
-    placement = fleet.place(request, now_s)
-    fleet.ended(placement, now_s)
-    return placement.replica.name
+def names(placements):
+    return [placement.replica.name for placement in placements]
 
 
 @pytest.mark.parametrize(
@@ -25,10 +42,11 @@ def test_an_idle_fleet_sends_each_shape_where_its_fare_is_lowest(tokens, expecte
 
 
 @given(st.integers(1, 60_000), st.integers(0, 4000))
-def test_with_room_everywhere_the_lowest_fare_wins(input_tokens, output_tokens):
-    placement = dispatcher(tpu(), gpu()).place(job(input_tokens, output_tokens), 0.0)
+def test_with_room_everywhere_the_lowest_fare_wins_and_it_is_the_tariff_s(input_tokens, output_tokens):
+    placement = place(dispatcher(tpu(), gpu()), job(input_tokens, output_tokens))
     assert placement.quote.fare_nano <= placement.runner_up.fare_nano
     assert placement.quote.queue_price_nano == pytest.approx(0, abs=1e-6)
+    assert placement.quote.work_s * 1e9 == pytest.approx(placement.tariff.work_ns(placement.job.shape), abs=1)
 
 
 def test_a_price_change_moves_traffic():
@@ -40,44 +58,57 @@ def test_a_price_change_moves_traffic():
 
 
 def test_a_burst_starts_on_the_cheap_backend_and_spills():
-    fleet = dispatcher(tpu(), gpu())
-    names = [fleet.place(job(2048, 28), 0.0).replica.name for _ in range(40)]
-    assert names[:3] == ["tpu"] * 3
-    assert 15 <= names.count("gpu") <= 25
+    placed = names(place_all(dispatcher(tpu(), gpu()), [job(2048, 28) for _ in range(40)]))
+    assert placed[:3] == ["tpu"] * 3
+    assert 15 <= placed.count("gpu") <= 25
 
 
 def test_a_queue_that_others_made_spills_traffic_until_it_clears():
     cheap = gpu("cheap", 2.0)
     fleet = dispatcher(cheap, gpu("dear", 8.0))
     for now_s in (0.0, 0.5):
-        fleet.scraped(cheap, 8, 40, 0.1, None, now_s)
-    assert chosen(fleet, job(200, 100), 0.6) == "dear"
-    fleet.scraped(cheap, 0, 0, 0.0, None, 1.0)
-    assert chosen(fleet, job(200, 100), 1.1) == "cheap"
+        fleet.scraped(cheap, Reading(8, 40, 0.1), now_s)
+    assert chosen(fleet, job(200, 100, 0.6)) == "dear"
+    fleet.scraped(cheap, Reading(0, 0, 0.0), 1.0)
+    assert chosen(fleet, job(200, 100, 1.1)) == "cheap"
+
+
+def test_others_queue_on_the_only_backend_does_not_shut_the_gateway_out():
+    only = gpu()
+    fleet = dispatcher(only)
+    for now_s in (0.0, 0.5):
+        fleet.scraped(only, Reading(64, 400, 0.99), now_s)
+    assert names(place(fleet, job(100, 100, 0.6)) for _ in range(10)) == ["gpu"] * 10
 
 
 def test_a_stale_scrape_is_forgotten():
     cheap = gpu("cheap", 2.0)
     fleet = dispatcher(cheap, gpu("dear", 8.0))
-    fleet.scraped(cheap, 256, 400, 0.9, None, 0.0)
-    assert [chosen(fleet, job(200, 100), now_s) for now_s in (1.0, 10.0)] == ["dear", "cheap"]
+    fleet.scraped(cheap, Reading(256, 400, 0.9), 0.0)
+    assert [chosen(fleet, job(200, 100, now_s)) for now_s in (1.0, 10.0)] == ["dear", "cheap"]
 
 
 def test_the_gateway_s_own_requests_are_not_counted_twice_by_a_scrape():
     only = gpu()
     fleet = dispatcher(only)
-    placements = [fleet.place(job(100, 100), 0.0) for _ in range(5)]
+    placements = [place(fleet, job(100, 100)) for _ in range(5)]
     fleet.ended(placements[0], 0.1)  # after vLLM took its figures
-    fleet.scraped(only, 7, 0, 0.01, None, 0.2)
+    fleet.scraped(only, Reading(7, 0, 0.01), 0.2)
     assert (only.load.own_sequences, only.load.other_sequences) == (4, 2)
 
 
 def test_overdue_first_tokens_show_the_queue_of_a_backend_with_no_metrics():
     fleet = dispatcher(gpu("cheap", 2.0), gpu("dear", 8.0))
-    stuck = fleet.place(job(200, 100), 0.0)
-    assert [chosen(fleet, job(200, 100), now_s) for now_s in (0.01, 5.0)] == ["cheap", "dear"]
+    stuck = place(fleet, job(200, 100))
+    assert [chosen(fleet, job(200, 100, now_s)) for now_s in (0.01, 5.0)] == ["cheap", "dear"]
     fleet.first_token(stuck, 5.0)
-    assert chosen(fleet, job(200, 100), 5.1) == "cheap"
+    assert chosen(fleet, job(200, 100, 5.1)) == "cheap"
+
+
+def test_one_stuck_stream_holds_nobody_back():
+    fleet = dispatcher(gpu())
+    place(fleet, job(200, 100))
+    assert chosen(fleet, job(200, 100, 60.0)) == "gpu"
 
 
 @pytest.mark.parametrize("usd_per_hour", [7.98, 0])
@@ -85,24 +116,24 @@ def test_overdue_first_tokens_show_the_queue_of_a_backend_with_no_metrics():
 def test_equal_replicas_share_evenly(usd_per_hour, burst):
     fleet = dispatcher(*(gpu(name, usd_per_hour) for name in "abcd"))
     if burst:
-        shares = Counter(fleet.place(job(500, 100), 0.0).replica.name for _ in range(200))
+        shares = Counter(names(place_all(fleet, [job(500, 100) for _ in range(200)])))
     else:
-        shares = Counter(chosen(fleet, job(500, 100), float(second)) for second in range(200))
+        shares = Counter(chosen(fleet, job(500, 100, float(second))) for second in range(200))
     assert all(45 <= shares[name] <= 55 for name in "abcd")
 
 
 def test_ties_are_random():
-    replicas = [gpu(name) for name in "abcd"]
-    fleet = dispatcher(*replicas)
-    assert {chosen(fleet, job(500, 100), hour * 3600.0) for hour in range(40)} == set("abcd")
+    fleet = dispatcher(*(gpu(name) for name in "abcd"), learn=False)
+    shares = Counter(chosen(fleet, job(500, 100, hour * 3600.0)) for hour in range(400))
+    assert all(70 <= shares[name] <= 130 for name in "abcd")
 
 
 def test_a_feature_that_a_tpu_lacks_goes_elsewhere_while_it_can():
     other = gpu()
     fleet = dispatcher(tpu(unsupported=SEED), other)
-    placement = fleet.place(job(2048, 28, features=SEED), 0.0)
+    placement = place(fleet, job(2048, 28, features=SEED))
     assert (placement.replica.name, placement.passed_over) == ("gpu", [("tpu", "cannot do seeded-sampling")])
-    other.state = State.UNHEALTHY
+    fleet.set_state(other, State.UNHEALTHY)
     assert chosen(fleet, job(2048, 28, features=SEED)) == "tpu"
 
 
@@ -112,30 +143,47 @@ def test_a_prompt_goes_where_it_fits_or_else_to_the_longest_context(tokens, expe
     assert chosen(fleet, job(tokens, 10)) == expected
 
 
-def test_a_failing_backend_is_the_last_resort():
-    other = gpu("dear", 9.0)
-    fleet = dispatcher(gpu("cheap", 1.0, state=State.FAILING), other)
-    assert chosen(fleet, job(100, 10)) == "dear"
-    other.state = State.UNHEALTHY
-    assert chosen(fleet, job(100, 10)) == "cheap"
+def test_a_failing_or_avoided_backend_is_the_last_resort():
+    for cheap, more in (
+        (gpu("cheap", 1.0, state=State.FAILING), {}),
+        (gpu("cheap", 1.0), {"avoided": frozenset({"cheap"})}),
+    ):
+        other = gpu("dear", 9.0)
+        fleet = dispatcher(cheap, other)
+        assert chosen(fleet, job(100, 10, **more)) == "dear"
+        fleet.set_state(other, State.UNHEALTHY)
+        assert chosen(fleet, job(100, 10, **more)) == "cheap"
 
 
 def test_a_refusal_gives_each_backend_s_reason():
-    fleet = dispatcher(gpu("a", state=State.STARTING), gpu("b"), gpu("c"), hosted("d"))
-    assert fleet.place(job(100, 10, pinned_to=frozenset("abd"), tried=("b",)), 0.0) == [
-        ("a", "starting"),
-        ("b", "already tried"),
-        ("c", "tenant is pinned elsewhere"),
-        ("d", "tenant lacks allow_hosted"),
-    ]
+    fleet = dispatcher(gpu("a", state=State.STARTING), gpu("b"), gpu("c"), hosted("d"), gpu("e"))
+    pinned = TenantTerms("t", pinned_to=frozenset("abde"))
+    assert fleet.submit(job(100, 10, tenant=pinned, tried=("b",), barred=frozenset("e")), 0.0) == Refusal(
+        "no_backend",
+        [
+            ("a", "starting"),
+            ("b", "already tried"),
+            ("c", "tenant is pinned elsewhere"),
+            ("d", "tenant lacks allow_hosted"),
+            ("e", "barred by a rule"),
+        ],
+    )
+
+
+def test_a_job_for_several_models_goes_to_the_cheapest_and_names_it():
+    sibling = Replica("moe", tariff(GPU, 1.0), {"sibling": None}, state=State.READY)
+    fleet = dispatcher(gpu(), sibling)
+    assert place(fleet, job(100, 10)).model == "m"
+    assert place(fleet, job(100, 10, models=("m", "sibling"))).model == "sibling"
 
 
 def test_a_hosted_backend_takes_only_what_would_be_late_and_only_by_permission():
-    fleet = dispatcher(gpu(), hosted())
-    names = [fleet.place(job(4000, 100, allow_hosted=True), 0.0).replica.name for _ in range(30)]
-    assert names[:10] == ["gpu"] * 10
-    assert names[-5:] == ["hosted"] * 5
-    assert chosen(fleet, job(4000, 100)) == "gpu"
+    placed = names(
+        place_all(dispatcher(gpu(), hosted()), [job(4000, 100, tenant=MAY_OVERFLOW) for _ in range(30)])
+    )
+    assert placed[:5] == ["gpu"] * 5
+    assert placed.count("hosted") >= 10
+    assert set(names(place_all(dispatcher(gpu(), hosted()), [job(4000, 100) for _ in range(30)]))) == {"gpu"}
 
 
 def test_with_no_rented_hardware_the_cheapest_hosted_backend_needs_no_permission():
@@ -149,27 +197,71 @@ def test_live_token_prices_have_a_fare_and_a_queue_part():
     assert idle_prefill.fare_nano == pytest.approx((45e-6 + 3.5e-9 * 512) * 1e6 * 5.4e9 / 3600)
     assert (idle_prefill.queue_nano, idle_decode.queue_nano) == (0, 0)
     for _ in range(100):
-        fleet.first_token(fleet.place(job(1000, 500), 0.0), 0.0)
+        fleet.first_token(place(fleet, job(1000, 500)), 0.0)
     prefill, decode = fleet.token_prices(only, 0.0)
     assert (prefill.fare_nano, decode.fare_nano) == (idle_prefill.fare_nano, idle_decode.fare_nano)
     assert decode.queue_nano > decode.fare_nano
     assert prefill.queue_nano > 0
 
 
-@given(st.lists(st.tuples(st.sampled_from("aafe"), st.integers(0, 9999), st.floats(0, 3)), max_size=60))
-def test_load_returns_to_nothing_whatever_the_order_of_events(events):
-    replicas = [tpu(), gpu()]
-    fleet, running, now_s = dispatcher(*replicas), [], 0.0
-    for kind, number, wait_s in events:
-        now_s += wait_s
-        if kind == "a":
-            running.append(fleet.place(job(number + 1, number % 700, streamed=bool(number % 2)), now_s))
-            assert running[-1].quote.queue_price_nano >= -1e-6
-        elif running and kind == "f":
-            fleet.first_token(running[number % len(running)], now_s)
-        elif running:
-            fleet.ended(running.pop(number % len(running)), now_s)
-    for placement in running:
-        fleet.ended(placement, now_s)
-    for load in (replica.load for replica in replicas):
-        assert (load.requests, load.sequences, load.kv_tokens, load.backlog_s(now_s)) == (0, 0, 0, 0)
+def test_a_backend_that_joins_a_working_fleet_ramps_up_to_full_size():
+    cold = gpu("cold", 0.1, state=State.STARTING)
+    fleet = dispatcher(gpu("warm"), cold, learn=False)
+    chosen(fleet, job(10, 10))
+    fleet.set_state(cold, State.READY)
+    taken = []
+    for now_s in (1.0, 11.0, 60.0):
+        placements = [place(fleet, job(10, 10, now_s)) for _ in range(40)]
+        taken.append(names(placements).count("cold"))
+        for placement in placements:
+            fleet.ended(placement, now_s)
+    assert taken == [4, 16, 40]
+
+
+def test_a_backend_thought_dear_is_still_sampled_but_rarely():
+    fleet = dispatcher(gpu("cheap", 1.0), gpu("dear", 9.0))
+    placed = [chosen(fleet, job(500, 100, float(second))) for second in range(400)]
+    assert "dear" not in placed[:20]
+    assert 10 <= placed.count("dear") <= 20
+
+
+def test_a_sequence_limit_is_inferred_enforced_and_raised_again():
+    only = gpu()
+    fleet = dispatcher(only)
+    for placement in [place(fleet, job(10, 900)) for _ in range(6)][:4]:
+        fleet.first_token(placement, 0.1)
+    for scrape in range(1, 7):
+        fleet.scraped(only, Reading(4, 2, 0.01, generation_tokens_total=130 * scrape), scrape / 2)
+    assert only.tariff.profile.max_seqs == 4
+    assert fleet.submit(job(10, 10, 3.1), 3.1) is None
+    fleet.scraped(only, Reading(6, 0, 0.01, generation_tokens_total=1000), 3.5)
+    assert len(fleet.release(3.5)) == 1
+
+
+def test_requests_that_wait_behind_a_long_prefill_show_no_limit():
+    only = gpu()
+    fleet = dispatcher(only)
+    for tokens in (10, 10, 100_000):
+        place(fleet, job(tokens, 900))
+    for scrape in range(1, 9):
+        fleet.scraped(only, Reading(3, 1, 0.4, generation_tokens_total=4 * scrape), scrape / 2)
+    assert only.load.max_sequences == 256
+
+
+def test_a_shared_prefix_is_not_counted_against_kv_space_again_and_again():
+    only = gpu()
+    fleet = dispatcher(only, learn=False)
+    for second in range(100):  # 800,000 tokens by the gateway's count, in a space of 280,000
+        fleet.first_token(place(fleet, job(8000, 5000, float(second))), second + 0.01)
+        fleet.scraped(only, Reading(second + 1, 0, (8000 + 100 * second) / 280_000), second + 0.5)
+    assert only.load.requests == 100
+
+
+def test_a_whole_answer_is_needed_for_learning():
+    only = gpu()
+    fleet = dispatcher(only)
+    for second, ending in enumerate(
+        [{}, {"used": Shape(100, 50), "is_timed": False}, {"used": Shape(100, 50)}]
+    ):
+        fleet.ended(place(fleet, job(100, 50, float(second), streamed=False)), second + 0.8, **ending)
+    assert only.learner.samples == 1

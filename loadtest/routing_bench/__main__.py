@@ -1,0 +1,67 @@
+"""Print the routing benchmark's tables as Markdown."""
+
+import argparse
+import sys
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from pathlib import Path
+
+from gateway.reports.wording import Block, Table
+from loadtest.routing_bench.agreement import agreement
+from loadtest.routing_bench.capacities import capacities
+from loadtest.routing_bench.decisions import decision_times
+from loadtest.routing_bench.fleets import WORKLOADS
+from loadtest.routing_bench.learning import fare_errors, slowdown
+from loadtest.routing_bench.sharing import floods, hit_rates
+from policies.errors import FareboxError
+
+_FILES = sorted({file for files in WORKLOADS.values() for file in files})
+
+
+def _on_fleet(fleet: str, traces: Path) -> list[Block]:
+    with ProcessPoolExecutor() as workers:
+        return capacities(traces, fleet, workers)
+
+
+_PARTS: dict[str, Callable[[Path], list[Block]]] = {
+    "reference": partial(_on_fleet, "reference"),
+    "sensitivity": partial(_on_fleet, "sensitivity"),
+    "identical": partial(_on_fleet, "identical GPUs"),
+    "fares": fare_errors,
+    "slowdown": slowdown,
+    "cache": lambda _: hit_rates(),
+    "flood": floods,
+    "live": agreement,
+    "decision": lambda _: decision_times(),
+}
+
+
+def _print(block: Block) -> None:
+    if isinstance(block, Table):
+        rule = ["---", *["---:"] * (len(block.headings) - 1)]
+        print(*(f"| {' | '.join(map(str, row))} |" for row in (block.headings, rule, *block.rows)), sep="\n")
+    elif block:
+        print(block)
+    print(flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m loadtest.routing_bench", description=__doc__)
+    parser.add_argument("--traces", type=Path, required=True, help=f"a folder with {', '.join(_FILES)}")
+    parser.add_argument("--parts", nargs="+", choices=_PARTS, default=list(_PARTS), help="default: all")
+    options = parser.parse_args()
+    if missing := [file for file in _FILES if not (options.traces / file).is_file()]:
+        parser.error(f"{options.traces} lacks {', '.join(missing)}; docs/routing.md says where they are from")
+    print("All hardware here is simulated from published measurements.\n")
+    try:
+        for part in options.parts:
+            print(f"running {part}", file=sys.stderr)
+            for block in _PARTS[part](options.traces):
+                _print(block)
+    except FareboxError as error:
+        sys.exit(str(error))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""A fleet of simulated engines behind the real dispatcher."""

@@ -1,0 +1,72 @@
+"""The rules that other routers use, on the same live counts as the cost policy. None holds a request.
+
+- round-robin: each in turn.
+- least-requests: the fewest unfinished requests.
+- queue-kv-prefix, llm-d's default: the highest 2 · queue (min-max scaled) + 2 · free KV share + 3 · prefix
+  match. The queue is the requests that have no first token yet.
+- least-tokens: the lowest pending prompt tokens / prefill rate + 0.15 s · k / (1 - k), for KV usage k.
+- cheapest-first: the lowest rent that is under a threshold of requests; past it, least-requests.
+"""
+
+from collections.abc import Sequence
+from random import Random
+
+from policies.job import Job
+from policies.pool import Pool
+from policies.replica import Replica
+from policies.settings import RoutingSettings
+
+_KV_PRESSURE_S = 0.15
+_MAX_KV_USAGE = 0.99
+
+
+def choose(
+    job: Job, pool: Pool, replicas: Sequence[Replica], settings: RoutingSettings, random: Random
+) -> Replica:
+    if settings.policy == "round-robin":
+        return replicas[pool.placements % len(replicas)]
+    if settings.policy == "cheapest-first":
+        below = [replica for replica in replicas if replica.load.sequences < settings.spill_at_requests]
+        lowest_rent = min((replica.tariff.rent_nano_per_hour for replica in below), default=0)
+        replicas = [
+            replica for replica in below if replica.tariff.rent_nano_per_hour == lowest_rent
+        ] or replicas
+    if settings.policy == "queue-kv-prefix":
+        burdens = _queue_kv_prefix(job, replicas)
+    elif settings.policy == "least-tokens":
+        burdens = [_least_tokens(replica) for replica in replicas]
+    else:
+        burdens = [replica.load.sequences for replica in replicas]
+    lightest = min(burdens)
+    return random.choice(
+        [replica for replica, burden in zip(replicas, burdens, strict=True) if burden == lightest]
+    )
+
+
+def _queue_kv_prefix(job: Job, replicas: Sequence[Replica]) -> list[float]:
+    queues = [replica.load.sequences - replica.load.decoding for replica in replicas]  # no first token yet
+    longest, spread = max(queues), max(queues) - min(queues)
+    return [
+        -2 * ((longest - queue) / spread if spread else 1.0)
+        - 2 * (1 - _kv_usage(replica))
+        - 3 * _matched_tokens(job, replica) / job.shape.input_tokens
+        for replica, queue in zip(replicas, queues, strict=True)
+    ]
+
+
+def _least_tokens(replica: Replica) -> float:
+    usage = min(_kv_usage(replica), _MAX_KV_USAGE)
+    pending_s = replica.load.pending_prefill_tokens * replica.tariff.profile.per_prefill_token_s
+    return pending_s + _KV_PRESSURE_S * usage / (1 - usage)
+
+
+def _kv_usage(replica: Replica) -> float:
+    return min(1 - replica.room.free_kv_tokens() / replica.tariff.profile.kv_tokens, 1.0)
+
+
+def _matched_tokens(job: Job, replica: Replica) -> int:
+    if job.prefix is None:
+        return 0
+    return min(
+        replica.cache.matched_tokens(job.prefix, replica.room.free_kv_tokens()), job.shape.input_tokens
+    )

@@ -1,0 +1,109 @@
+"""Where one request should go now, or that it should wait.
+
+The cost policy takes the lowest score among backends with room, and sends the request only when that
+backend has little prefill ahead of it. Waiting here, unlike in vLLM, lets the request be scored again and
+lets others be put before it.
+"""
+
+from collections.abc import Container
+from math import inf
+from random import Random
+
+from msgspec import Struct
+
+from policies import baselines
+from policies.eligibility import Candidates, PassedOver
+from policies.job import Job
+from policies.pacing import Demand, spare_backends
+from policies.pool import Pool
+from policies.replica import Replica
+from policies.scoring import Choice, per_token_quote
+from policies.settings import RoutingSettings
+from policies.warming import Ramps, sample_instead
+
+RENTED_HAS_ROOM = "rented hardware has room"
+WOULD_BE_LATE = "would be late"
+NO_SPARE_CAPACITY = "no spare capacity for a paced request"
+
+# Enough prefill to keep the engine fed while the next request is on its way.
+_BACKLOG_SHARE_OF_FIRST_TOKEN = 1 / 12
+
+
+class Wait(Struct, gc=False):
+    until_s: float
+    reserved: Replica | None = None  # requests behind it must not take this backend meanwhile
+
+
+class Chooser:
+    def __init__(self, settings: RoutingSettings, random: Random) -> None:
+        self.settings = settings
+        self.ramps = Ramps()
+        self._random = random
+
+    def choose(
+        self,
+        job: Job,
+        pool: Pool,
+        demand: Demand,
+        candidates: Candidates,
+        passed_over: PassedOver,
+        reserved: Container[Replica],
+        now_s: float,
+    ) -> Choice | Wait:
+        if not pool.has_hosted:
+            return self._among_rented(job, pool, demand, candidates, passed_over, reserved, now_s)
+        rented = tuple(replica for replica in candidates if replica.tariff.token_prices is None)
+        hosted = [per_token_quote(job, replica) for replica in candidates if replica not in rented]
+        hosted.sort(key=lambda quote: (quote.fare_nano, quote.replica.load.requests))
+        # Rent is paid anyway, so a backend billed per token takes only what rented ones would serve late.
+        if hosted and not (rented and (job.tier == "flex" or _any_on_time(job, pool, rented, now_s))):
+            passed_over.extend((replica.name, WOULD_BE_LATE) for replica in rented)
+            return hosted[0], hosted[1] if len(hosted) > 1 else None
+        passed_over.extend((quote.replica.name, RENTED_HAS_ROOM) for quote in hosted)
+        return self._among_rented(job, pool, demand, rented, passed_over, reserved, now_s)
+
+    def _among_rented(
+        self,
+        job: Job,
+        pool: Pool,
+        demand: Demand,
+        rented: Candidates,
+        passed_over: PassedOver,
+        reserved: Container[Replica],
+        now_s: float,
+    ) -> Choice | Wait:
+        settings = self.settings
+        if settings.policy != "cost":
+            replica = baselines.choose(job, pool, rented, settings, self._random)
+            return pool.scorer.quote(job, replica, now_s), None
+
+        if self.ramps.replicas:
+            rented = self.ramps.without_full(rented, passed_over, now_s)
+        choice = pool.scorer.best_two(job, rented, now_s)
+        is_paced = job.tier == "flex" or demand.is_dominant(job.tenant.name, now_s)
+        if is_paced:
+            # Usually the best backend is spare, and the others need not be looked at.
+            look_at = rented if job.tier == "flex" else (choice[0].replica,)
+            spare = spare_backends(job, look_at, len(rented), demand, settings.targets, now_s)
+            if isinstance(spare, float) and look_at is not rented:
+                spare = spare_backends(job, rented, len(rented), demand, settings.targets, now_s)
+            if isinstance(spare, float):
+                return Wait(spare)
+            if choice[0].replica not in spare:
+                passed_over.append((choice[0].replica.name, NO_SPARE_CAPACITY))
+                choice = pool.scorer.best_two(job, spare, now_s)
+        if pool.placements >= pool.next_sample_at and settings.learn:
+            choice = sample_instead(job, pool, rented, choice, passed_over, now_s)
+        quote = choice[0]
+        opens_s = (
+            quote.replica.load.prefill_done_s - _BACKLOG_SHARE_OF_FIRST_TOKEN * settings.targets.first_token_s
+        )
+        if quote.replica.outruns_profile:
+            opens_s = now_s  # its backlog is imaginary
+        if quote.has_room and opens_s <= now_s and quote.replica not in reserved:
+            return choice
+        return Wait(opens_s if opens_s > now_s else inf, None if is_paced else quote.replica)
+
+
+def _any_on_time(job: Job, pool: Pool, rented: Candidates, now_s: float) -> bool:
+    return any(pool.scorer.quote(job, replica, now_s).on_time for replica in rented)

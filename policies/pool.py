@@ -1,0 +1,61 @@
+"""The backends that serve one model, or any of an alias's several."""
+
+from collections.abc import Callable
+from statistics import fmean
+
+from policies.profile import Profile
+from policies.replica import Replica, State
+from policies.scoring import Scorer
+from policies.targets import LatencyTargets
+
+_FIRST_SAMPLE_AT = 20
+
+
+class Pool:
+    def __init__(
+        self,
+        models: tuple[str, ...],
+        fleet: list[Replica],
+        targets: LatencyTargets,
+        random: Callable[[], float],
+    ) -> None:
+        self.model_of: dict[Replica, str] = {}
+        for model in models:
+            for replica in fleet:
+                if model in replica.context_by_model:
+                    self.model_of.setdefault(replica, model)
+        self.replicas = tuple(self.model_of)
+        self.rented = tuple(replica for replica in self.replicas if replica.tariff.token_prices is None)
+        self.has_hosted = len(self.rented) < len(self.replicas)
+        self.all_ready = all(replica.state is State.READY for replica in self.replicas)
+        self.scorer = Scorer(self.replicas, targets, random)
+        self.context_of = {
+            replica: replica.context_by_model[model] for replica, model in self.model_of.items()
+        }
+        known = [limit for limit in self.context_of.values() if limit is not None]
+        self.shortest_context_tokens = min(known, default=None)
+        self.longest_context_tokens = max(known) if known and len(known) == len(self.replicas) else None
+        self.contexts_differ = len(set(self.context_of.values())) > 1
+        self.placements = 0
+        # Counts of placements: when one last went to a backend just to sample it, and when one next may.
+        self.sampled_at = 0
+        self.next_sample_at = _FIRST_SAMPLE_AT
+        self.kinds: tuple[Profile, ...] = ()
+        self.update_kinds()
+
+    def update_kinds(self) -> None:
+        """One mean profile for each kind of backend: those with the same starting profile and price."""
+        members: dict[tuple[Profile, int], list[Profile]] = {}
+        for replica in self.rented or self.replicas:
+            kind = (replica.starting_profile, replica.tariff.rent_nano_per_hour)
+            members.setdefault(kind, []).append(replica.tariff.profile)
+        self.kinds = tuple(map(_mean, members.values()))
+
+
+def _mean(profiles: list[Profile]) -> Profile:
+    if len(profiles) == 1:
+        return profiles[0]
+    base, token, seq, kv, pair, *limits = (
+        fmean([getattr(profile, name) for profile in profiles]) for name in Profile.__struct_fields__
+    )
+    return Profile(base, token, seq, kv, pair, *map(round, limits))

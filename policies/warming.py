@@ -1,0 +1,83 @@
+"""Backends that the score alone would treat wrongly: one that has just joined, and one that it never picks.
+
+- A backend that joins a working fleet has cold caches and may still be compiling, yet looks idle. It takes a
+  number of requests that doubles at intervals.
+- A backend that gets no traffic gets a request now and then, or a wrong profile could never be put right.
+"""
+
+from math import inf
+
+from policies.eligibility import Candidates, PassedOver
+from policies.job import Job
+from policies.pool import Pool
+from policies.replica import Replica
+from policies.scoring import Choice
+
+WARMING_UP = "warming up"
+SAMPLING_ANOTHER = "scored lower, but the other needed sampling"
+
+_RAMP_FIRST_REQUESTS = 4
+_RAMP_DOUBLING_S = 5.0
+_RAMP_S = 40.0
+# One placement in this many may be a sample: if the profile is in doubt, if it is only old, and if the
+# request would be late there.
+_SAMPLE_DOUBTFUL_EVERY = 20
+_SAMPLE_STALE_EVERY = 60
+_SAMPLE_LATE_EVERY = 200
+_STALE_AFTER_S = 10.0
+_SAMPLES_TO_TRUST = 30
+
+
+class Ramps:
+    def __init__(self) -> None:
+        self.replicas: list[Replica] = []
+
+    def begin(self, replica: Replica) -> None:
+        replica.ramp_began_s = inf  # its clock starts with its first request
+        if replica not in self.replicas:
+            self.replicas.append(replica)
+
+    def end_those_due(self, now_s: float) -> None:
+        for replica in self.replicas:
+            if _ramped_s(replica, now_s) >= _RAMP_S:
+                replica.ramp_began_s = None
+        self.replicas = [replica for replica in self.replicas if replica.ramp_began_s is not None]
+
+    def without_full(self, candidates: Candidates, passed_over: PassedOver, now_s: float) -> Candidates:
+        full = [
+            replica
+            for replica in self.replicas
+            if replica.load.requests
+            >= _RAMP_FIRST_REQUESTS * 2 ** (_ramped_s(replica, now_s) / _RAMP_DOUBLING_S)
+        ]
+        others = tuple(replica for replica in candidates if replica not in full)
+        if not others:
+            return candidates
+        passed_over.extend((replica.name, WARMING_UP) for replica in full if replica in candidates)
+        return others
+
+
+def _ramped_s(replica: Replica, now_s: float) -> float:
+    return _RAMP_S if replica.ramp_began_s is None else max(now_s - replica.ramp_began_s, 0.0)
+
+
+def sample_instead(
+    job: Job, pool: Pool, candidates: Candidates, choice: Choice, passed_over: PassedOver, now_s: float
+) -> Choice:
+    """The router's own choice, unless a neglected backend is due a request."""
+    best, since = choice[0], pool.placements - pool.sampled_at
+    if job.tier != "default" or job.tried or best.cached_tokens:
+        return choice
+    neglected = min(candidates, key=lambda replica: replica.placed_s)
+    learner = neglected.learner
+    in_doubt = learner.samples < _SAMPLES_TO_TRUST or learner.is_surprised
+    is_stale = since >= _SAMPLE_STALE_EVERY and now_s - neglected.placed_s > _STALE_AFTER_S
+    if neglected is not best.replica and not neglected.load.sequences and (in_doubt or is_stale):
+        quote = pool.scorer.quote(job, neglected, now_s)
+        if quote.on_time or learner.is_surprised or since >= _SAMPLE_LATE_EVERY:
+            pool.sampled_at = pool.placements
+            pool.next_sample_at = pool.placements + _SAMPLE_DOUBTFUL_EVERY
+            passed_over.append((best.replica.name, SAMPLING_ANOTHER))
+            return quote, best
+    pool.next_sample_at = pool.placements + _SAMPLE_DOUBTFUL_EVERY // 2
+    return choice
