@@ -103,11 +103,12 @@ class Learner:
         self._recent.append((error, elapsed_s / predicted_s))
         self.is_surprised = abs(error) > _CHANGE_ERROR
         has_changed = self.is_surprised and self._follow_change(error, now_s)
-        weight = 1.0
+        weight, scale_s = 1.0, elapsed_s + slack_s
         if abs(error) > _ORDINARY_ERROR and not has_changed:
             # The first samples are all that there is, however far they are from the starting profile.
             weight = max((_ORDINARY_ERROR / error) ** 2, 1 / (1 + self._regression.weight) ** 2)
-        self._regression.add(work, elapsed_s, weight, elapsed_s + slack_s)
+            scale_s = max(scale_s, predicted_s)  # or one far too quick would weigh more, not less
+        self._regression.add(work, elapsed_s, weight, scale_s)
         is_due = self._unfitted >= min(self._regression.weight / 8, _MAX_SAMPLES_BETWEEN_FITS)
         if self.samples < _FIRST_FIT_SAMPLES or not (is_due or has_changed):
             return False
@@ -121,7 +122,8 @@ class Learner:
         self._recent.clear()
         if self.samples > _CHANGE_WINDOW_SAMPLES:
             regression = self._regression
-            regression.fade(min(1.0, _MEMORY_AFTER_CHANGE_SAMPLES / regression.weight), median(ratios))
+            ratio = median(ratios)
+            regression.fade(min(1.0, _MEMORY_AFTER_CHANGE_SAMPLES / regression.weight), ratio)
             self._changed_s = now_s  # what began earlier ran at both speeds
         return True
 

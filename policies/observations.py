@@ -13,6 +13,7 @@ from policies.profile import Profile, Shape
 # What the engine did, the seconds that it took, and how vague the edges of that time are.
 Observation = tuple[Work, float, float]
 
+_FEWEST_COUNTED_STEPS = 10
 _VAGUE_STEPS = 4
 _VAGUE_CHUNKS = 8  # other prompts are only known to have been prefilled at about some time
 
@@ -62,7 +63,14 @@ def counted(
     sequence_steps = end.sequence_steps - start.sequence_steps + steps * _running_others(load)
     if generated_tokens <= 0 or sequence_steps < steps or not steps:
         return None
-    work = _between(start, end, steps * generated_tokens / sequence_steps, load)
+    steps *= generated_tokens / sequence_steps
+    # So few steps mean a long prefill, which says nothing unless the model has seen it too.
+    if (
+        steps < _FEWEST_COUNTED_STEPS
+        and end.prefill_tokens - start.prefill_tokens < steps * load.profile.chunk_tokens / 2
+    ):
+        return None
+    work = _between(start, end, steps, load)
     work = work._replace(prefill_tokens=work.prefill_tokens + other_prefill_tokens)
     return _observed(work, end.busy_s - start.busy_s, load.profile)
 

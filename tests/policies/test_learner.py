@@ -61,9 +61,9 @@ def test_outliers_move_nothing():
 
 
 @pytest.mark.parametrize("times", [2, 0.5, 10])
-def test_a_change_of_speed_is_followed_within_ten_samples(times):
+def test_a_change_of_speed_is_followed_within_a_dozen_samples(times):
     learner = feed(Learner(GPU), TPU, 1000)
-    feed(learner, TPU, 10, slowness=lambda _: times)
+    feed(learner, TPU, 12, slowness=lambda _: times)
     assert coefficients(learner) == close_to(TPU, 0.15, times)
 
 

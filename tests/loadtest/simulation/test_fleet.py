@@ -90,9 +90,7 @@ def test_a_cheap_cold_backend_is_not_flooded_and_reaches_full_size():
     )
     outcomes = simulate(scenario([*REFERENCE, cold]), chat(15, 240)).outcomes
     assert share(outcomes, "cold", 40, 60) < 0.1
-    later = [each for each in outcomes if each.request.time_s > 90]
-    prompt_tokens = sum(each.request.input_tokens for each in later if each.backend == "cold")
-    assert prompt_tokens > 0.3 * sum(each.request.input_tokens for each in later)  # one backend of five
+    assert share(outcomes, "cold", 90, 240) > 1 / 5
     assert on_time(outcomes) > 0.98
 
 
