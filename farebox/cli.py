@@ -1,6 +1,7 @@
 """The `farebox` command: the list of commands, and how their errors reach the terminal."""
 
 import importlib
+import io
 import os
 import sys
 
@@ -29,6 +30,8 @@ def _root() -> None:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name that the locale cannot print
     try:
         build_app()(prog_name="farebox")
     except FareboxError as error:

@@ -62,7 +62,7 @@ class HeldRequests:
         if self._holds.pop(hold.job, None) is not None:
             self._dispatcher.withdraw(hold.job)
         elif isinstance(hold.found, Placement):
-            self._dispatcher.ended(hold.found, monotonic())
+            self._dispatcher.ended(hold.found, monotonic(), never_ran=True)
         else:
             return
         hold.found = None

@@ -44,7 +44,8 @@ def choose(
 
 
 def _queue_kv_prefix(job: Job, replicas: Sequence[Replica]) -> list[float]:
-    queues = [replica.load.sequences - replica.load.decoding for replica in replicas]  # no first token yet
+    loads = (replica.load for replica in replicas)
+    queues = [load.own_sequences - load.decoding + load.other_waiting for load in loads]
     longest, spread = max(queues), max(queues) - min(queues)
     return [
         -2 * ((longest - queue) / spread if spread else 1.0)

@@ -12,9 +12,10 @@ from random import Random
 from msgspec import Struct
 
 from policies import baselines
+from policies.demand import Demand
 from policies.eligibility import Candidates, PassedOver
 from policies.job import Job
-from policies.pacing import Demand, spare_backends
+from policies.pacing import is_paced, spare_backends
 from policies.pool import Pool
 from policies.replica import Replica
 from policies.scoring import Choice, per_token_quote
@@ -80,13 +81,13 @@ class Chooser:
         if self.ramps.replicas:
             rented = self.ramps.without_full(rented, passed_over, now_s)
         choice = pool.scorer.best_two(job, rented, now_s)
-        is_paced = job.tier == "flex" or demand.is_dominant(job.tenant.name, now_s)
-        if is_paced:
+        paced = is_paced(job, demand, now_s)
+        if paced:
             # Usually the best backend is spare, and the others need not be looked at.
             look_at = rented if job.tier == "flex" else (choice[0].replica,)
-            spare = spare_backends(job, look_at, len(rented), demand, settings.targets, now_s)
+            spare = spare_backends(job, look_at, demand, now_s)
             if isinstance(spare, float) and look_at is not rented:
-                spare = spare_backends(job, rented, len(rented), demand, settings.targets, now_s)
+                spare = spare_backends(job, rented, demand, now_s)
             if isinstance(spare, float):
                 return Wait(spare)
             if choice[0].replica not in spare:
@@ -102,7 +103,7 @@ class Chooser:
             opens_s = now_s  # its backlog is imaginary
         if quote.has_room and opens_s <= now_s and quote.replica not in reserved:
             return choice
-        return Wait(opens_s if opens_s > now_s else inf, None if is_paced else quote.replica)
+        return Wait(opens_s if opens_s > now_s else inf, None if paced else quote.replica)
 
 
 def _any_on_time(job: Job, pool: Pool, rented: Candidates, now_s: float) -> bool:

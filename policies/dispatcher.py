@@ -16,11 +16,12 @@ from msgspec.structs import replace
 
 from policies.chooser import Chooser, Wait
 from policies.classify import RequestClass, classify
+from policies.demand import Demand, demands_by_model
 from policies.eligibility import Candidates, PassedOver, eligible, is_permitted
 from policies.hold_queue import HoldQueue
 from policies.job import Job
 from policies.load import Ticket
-from policies.pacing import Demand, count_prefill
+from policies.pacing import count_prefill
 from policies.pool import Pool
 from policies.profile import Shape
 from policies.recent import RecentMap
@@ -52,6 +53,7 @@ class Placement(Struct, gc=False):
     runner_up: Quote | None
     in_flight: int
     passed_over: PassedOver
+    paced_s: float  # how far it moved the backend's clock for paced work
 
 
 class Refusal(Struct):
@@ -69,8 +71,8 @@ class Dispatcher:
         self._chooser = Chooser(settings, random)
         self._replicas: list[Replica] = []
         self._pools: RecentMap[tuple[str, ...], Pool] = RecentMap(_MAX_POOLS)
-        self._demands: RecentMap[tuple[str, ...], Demand] = RecentMap(_MAX_POOLS)
-        self._demand_of: dict[Job, Demand] = {}  # of each job that is held or running
+        self._demands: dict[str, Demand] = {}  # by model; models that share a backend share one
+        self._opened: dict[Job, tuple[Demand, float, float]] = {}  # held or running: with its work, and when
         self._random = random
         self._refreshed_s = self._kinds_updated_s = -inf
 
@@ -86,6 +88,7 @@ class Dispatcher:
         self.has_rented = any(replica.tariff.token_prices is None for replica in self._replicas)
         self.has_unlisted = not all(replica.context_by_model for replica in self._replicas)
         self._pools.clear()
+        self._demands = demands_by_model(self._replicas, self._demands, self.settings.targets)
         self._chooser.ramps.replicas = [
             replica for replica in self._replicas if replica.ramp_began_s is not None
         ]
@@ -126,9 +129,7 @@ class Dispatcher:
         candidates, passed_over = eligible(job, pool, self.has_rented)
         if not candidates:
             return Refusal("no_backend", passed_over)
-        demand = self._demands.get(job.models)
-        if demand is None:
-            self._demands.put(job.models, demand := Demand())
+        demand = self._demands[pool.model_of[candidates[0]]]
         found = (
             None if self.queue.lane_of else self._offer(job, pool, demand, candidates, passed_over, (), now_s)
         )
@@ -140,9 +141,11 @@ class Dispatcher:
                 min(replica.tariff.work_ns(job.shape) for replica in candidates[:_MAX_WORK_GUESSES]) / 1e9
             )
             self.queue.push(job, (job.models, candidates), self.settings)
-        self._demand_of[job] = demand
+        self._opened[job] = demand, work_s, now_s
         if job.tier != "flex":
-            demand.opened(job.tenant.name, work_s, now_s)
+            demand.opened(job.tenant.name, job.tenant.targets or self.settings.targets, work_s, now_s)
+            if found is not None:
+                demand.placed(job.tenant.name, found.quote.work_s, now_s)
         return found
 
     def withdraw(self, job: Job) -> None:
@@ -165,9 +168,12 @@ class Dispatcher:
             if not candidates:
                 done.append((self._drop(job), Refusal("no_backend", passed_over)))
                 continue
-            found = self._offer(job, pool, self._demand_of[job], candidates, passed_over, reserved, now_s)
+            demand = self._opened[job][0]
+            found = self._offer(job, pool, demand, candidates, passed_over, reserved, now_s)
             if isinstance(found, Placement):
                 queue.remove(job)
+                if job.tier != "flex":
+                    demand.placed(job.tenant.name, found.quote.work_s, now_s)
                 done.append((job, found))
                 continue
             if now_s < found.until_s < wake_s:
@@ -195,18 +201,22 @@ class Dispatcher:
         *,
         cached_is_reported: bool = False,
         is_timed: bool = True,
+        never_ran: bool = False,
     ) -> None:
         """`used` is what the backend reported for a whole answer; None for any other ending.
 
         `is_timed` is false if the time was not all the backend's, as when the caller read slowly.
+        `never_ran` says that the backend turned it down or was not reached, so its work is taken back.
         """
         replica, ticket = placement.replica, placement.ticket
-        self._close(placement.job, used is not None)
-        replica.load.remove(ticket, used is not None, now_s)
+        self._close(placement.job, True, used is not None, never_ran)
+        replica.load.remove(ticket, used is not None, never_ran, now_s)
+        if never_ran:
+            replica.paced_until_s -= placement.paced_s
         if replica.tariff.token_prices is not None:
             return
         prefix = placement.job.prefix
-        if used is None and not ticket.decoding:
+        if never_ran or (used is None and not ticket.decoding):
             replica.cache.drop(prefix)
             return
         if used is not None and not cached_is_reported:
@@ -258,7 +268,7 @@ class Dispatcher:
         ticket = replica.load.add(shape, job.streamed, now_s)
         if job.prefix is not None and replica.tariff.token_prices is None:
             replica.cache.hold(job.prefix)
-        count_prefill(replica, ticket.prefill_s, self._chooser.settings.targets, now_s)
+        paced_s = count_prefill(replica, ticket.prefill_s, demand.tightest, now_s)
         replica.placed_s = now_s
         if replica.ramp_began_s == inf:
             replica.ramp_began_s = now_s
@@ -266,18 +276,20 @@ class Dispatcher:
         self.queue.charge(job.tenant, quote.fare_nano)
         model = pool.model_of[replica]
         return Placement(
-            job, replica, model, replica.tariff, ticket, quote, runner_up, in_flight, passed_over
+            job, replica, model, replica.tariff, ticket, quote, runner_up, in_flight, passed_over, paced_s
         )
 
     def _drop(self, job: Job) -> Job:
         self.queue.remove(job)
-        self._close(job, was_answered=False)
+        self._close(job, was_running=False, was_answered=False, never_ran=False)
         return job
 
-    def _close(self, job: Job, was_answered: bool) -> None:
-        demand = self._demand_of.pop(job)
+    def _close(self, job: Job, was_running: bool, was_answered: bool, never_ran: bool) -> None:
+        demand, work_s, opened_s = self._opened.pop(job)
         if job.tier != "flex":
-            demand.closed(job.tenant.name, was_answered)
+            demand.closed(job.tenant.name, was_running, was_answered)
+            if never_ran:
+                demand.refund(work_s, opened_s)
 
     def _ramp_up(self, replica: Replica) -> None:
         """Its caches are cold and it may still be compiling. At the gateway's own start, nothing ramps."""

@@ -22,7 +22,10 @@ from policies.regression import Regression
 
 _MEMORY_SAMPLES = 1000
 _ANCHOR_MEMORY_SAMPLES = 300  # shorter, so that the anchor has what the equations are about to forget
-_MEMORY_AFTER_CHANGE_SAMPLES = 15
+_MEMORY_AFTER_CHANGE_SAMPLES = 20
+_SAMPLES_TO_KNOW_SHAPE = 30
+_SETTLING_SAMPLES = 8
+_SETTLING_INERTIA = 0.1
 _FIRST_FIT_SAMPLES = 5
 _MAX_SAMPLES_BETWEEN_FITS = 32
 _MIN_SAMPLE_INTERVAL_S = 0.02  # bounds the CPU that learning takes
@@ -73,6 +76,8 @@ class Learner:
         self._regression = Regression(len(self._anchor))
         self._unfitted = 0
         self._changed_s = -inf
+        self._unsettled = 0  # samples still to be spent on the size of a change
+        self._settling_weight = 0.0
         self._recent: deque[tuple[float, float]] = deque(maxlen=_CHANGE_WINDOW_SAMPLES)  # error, ratio
         self._errors: deque[float] = deque(maxlen=64)
 
@@ -100,9 +105,14 @@ class Learner:
         self.samples += 1
         self._unfitted += 1
         self._errors.append(abs(predicted_s / elapsed_s - 1))
-        self._recent.append((error, elapsed_s / predicted_s))
         self.is_surprised = abs(error) > _CHANGE_ERROR
+        if self._unsettled:
+            self._settle(elapsed_s / predicted_s, predicted_s / (predicted_s + slack_s))
+            return True
+        self._recent.append((error, elapsed_s / predicted_s))
         has_changed = self.is_surprised and self._follow_change(error, now_s)
+        if self._unsettled:
+            return True
         weight, scale_s = 1.0, elapsed_s + slack_s
         if abs(error) > _ORDINARY_ERROR and not has_changed:
             # The first samples are all that there is, however far they are from the starting profile.
@@ -121,11 +131,24 @@ class Learner:
             return False
         self._recent.clear()
         if self.samples > _CHANGE_WINDOW_SAMPLES:
-            regression = self._regression
-            ratio = median(ratios)
-            regression.fade(min(1.0, _MEMORY_AFTER_CHANGE_SAMPLES / regression.weight), ratio)
             self._changed_s = now_s  # what began earlier ran at both speeds
+            if self._regression.weight > _SAMPLES_TO_KNOW_SHAPE:
+                self._unsettled, self._settling_weight = _SETTLING_SAMPLES, 0.0
+            self._regression.fade(min(1.0, _MEMORY_AFTER_CHANGE_SAMPLES / self._regression.weight))
+            self._rescale(median(ratios))
         return True
+
+    def _settle(self, ratio: float, sharpness: float) -> None:
+        """The votes for a change mostly straddled it. Find its size before letting samples bend the shape."""
+        self._unsettled -= 1
+        self._settling_weight += sharpness
+        self.is_surprised = True  # so that it is sampled until this is done
+        self._rescale(ratio ** (sharpness / (self._settling_weight + _SETTLING_INERTIA)))
+
+    def _rescale(self, ratio: float) -> None:
+        self._regression.fade(1.0, ratio)
+        self._anchor = [value * ratio for value in self._anchor]
+        self._adopt([value * ratio for value in self._coefficients])
 
     def _fit(self) -> None:
         regression = self._regression
@@ -139,10 +162,14 @@ class Learner:
             for anchored, now, usual in zip(anchor, found, _USUAL_SHARE_OF_BASE, strict=True)
         ]
         noise = min(max(_NOISE_PER_MEDIAN_ERROR * median(self._errors), _NOISE_RANGE[0]), _NOISE_RANGE[1])
-        self._coefficients = found = regression.solve(anchor, widths, noise * noise)
+        found = regression.solve(anchor, widths, noise * noise)
         drift = self._unfitted / _ANCHOR_MEMORY_SAMPLES
         self._anchor = [old + drift * (new - old) for old, new in zip(anchor, found, strict=True)]
         self._unfitted = 0
+        self._adopt(found)
+
+    def _adopt(self, found: list[float]) -> None:
+        self._coefficients = found
         self.overhead_s = found[5]
         self.profile = replace(
             self.profile,

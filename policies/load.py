@@ -44,6 +44,7 @@ class Ticket(Struct, eq=False, gc=False):
     pairs_mark: float
     sequences_at_sent: int
     kv_tokens_at_sent: float
+    share_added: float  # to the backend's prefill share
     left: float = 1.0  # of its prefill, as modelled
     decoding: bool = False
     step_mark: float = 0.0  # the step clock when it began to decode
@@ -61,7 +62,9 @@ class Load:
         self.own_sequences = 0
         self.decoding = 0  # own sequences past their first token
         self.peak_own_sequences = 0  # since the last scrape
+        self.sequences_since_scrape = 0  # sent
         self.other_sequences = 0
+        self.other_waiting = 0  # of those
         self.other_kv_tokens = 0.0
         self.pending_prefill_tokens = 0
         self.output_tokens = 0  # predicted, of the requests in flight
@@ -96,6 +99,8 @@ class Load:
         pairs = uncached * (shape.input_tokens - uncached / 2) / shape.prompts
         work_s = uncached * profile.per_prefill_token_s + pairs * profile.per_attention_pair_s
         prefill_s = work_s + uncached / profile.chunk_tokens * self.step_s or 1e-9
+        share_added = min(work_s / _PREFILL_SHARE_MEMORY_S, _MAX_PREFILL_SHARE - self.prefill_share)
+        self.prefill_share += share_added
         self._sent_s += prefill_s
         self._sent_tokens += uncached
         self._sent_pairs += pairs
@@ -110,10 +115,9 @@ class Load:
             self._sent_pairs,
             self.sequences,
             self.kv_tokens,
+            share_added,
         )
         self.prefill_done_s = (self.prefill_done_s if self.prefill_done_s > now_s else now_s) + prefill_s
-        share = self.prefill_share + work_s / _PREFILL_SHARE_MEMORY_S
-        self.prefill_share = share if share < _MAX_PREFILL_SHARE else _MAX_PREFILL_SHARE
         if self._awaited:
             self.behind_due_s += prefill_s
             next(reversed(self._awaited)).prefill_alone = False  # it may share a step with this one
@@ -128,6 +132,7 @@ class Load:
         self._prefilling.append(ticket)
         self.pending_prefill_tokens += uncached
         self.requests += 1
+        self.sequences_since_scrape += shape.sequences
         self.own_sequences += shape.sequences
         self._prompt_tokens += shape.input_tokens
         self.output_tokens += shape.output_tokens
@@ -151,15 +156,13 @@ class Load:
         )
         self.total()
 
-    def remove(self, ticket: Ticket, answered: bool, now_s: float) -> None:
+    def remove(self, ticket: Ticket, answered: bool, never_ran: bool, now_s: float) -> None:
         self.advance(now_s)
         shape = ticket.shape
         if answered and (ticket.left or not ticket.decoding):
             self._prefilled_up_to(ticket, now_s)
-        elif ticket.left:
-            self._prefilling.remove(ticket)
-            self.prefill_done_s -= ticket.left * ticket.prefill_s
-            self._prefill(ticket, ticket.left)
+        elif ticket.left or never_ran:
+            self._take_back(ticket, 1.0 if never_ran else ticket.left)
         if ticket in self._awaited:
             was_oldest = next(iter(self._awaited)) is ticket
             del self._awaited[ticket]
@@ -226,6 +229,28 @@ class Load:
         self.step_s = (
             profile.base_s + profile.per_decode_seq_s * sequences + profile.per_kv_token_s * kv_tokens or 1e-6
         )
+
+    def _take_back(self, ticket: Ticket, part: float) -> None:
+        """Uncount prefill that will never run, or the engine would seem to have done it in no time."""
+        if ticket.left:
+            self._prefilling.remove(ticket)
+            self.prefill_done_s -= ticket.left * ticket.prefill_s
+        self._prefill(ticket, ticket.left - part)
+        self.prefill_share = max(0.0, self.prefill_share - part * ticket.share_added)
+        seconds, tokens, pairs = (
+            part * each for each in (ticket.prefill_s, ticket.uncached_tokens, ticket.pairs)
+        )
+        self._sent_s -= seconds
+        self._sent_tokens -= tokens
+        self._sent_pairs -= pairs
+        mark_s = ticket.prefill_mark_s
+        for other in {*self._prefilling, *self._awaited, ticket}:
+            if other.prefill_mark_s >= mark_s:
+                other.prefill_mark_s -= seconds
+                other.tokens_mark -= tokens
+                other.pairs_mark -= pairs
+        if self._awaited:
+            self.behind_due_s = self._sent_s - next(iter(self._awaited)).prefill_mark_s
 
     def _step(self, steps: float) -> None:
         decoding = self.decoding

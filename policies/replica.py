@@ -76,7 +76,8 @@ class Replica:
 
     def learn_from_request(self, ticket: Ticket, used: Shape, now_s: float) -> None:
         """Call once the request has left the load."""
-        if used.sequences > 1 or not self.learner.wants_sample(ticket.sent_s, now_s):
+        # Several answers end at different times, which the request's own timing does not show.
+        if (used.sequences > 1 and used.output_tokens) or not self.learner.wants_sample(ticket.sent_s, now_s):
             return
         # Time spent in the backend's own queue says nothing of its speed.
         if self.room.queue_seen_s < ticket.sent_s:

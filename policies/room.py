@@ -58,11 +58,13 @@ class Room:
         # The figures date from some moment since the last scrape, so any of ours since then may be in them.
         load.other_sequences = others = max(0, reading.running + reading.waiting - load.peak_own_sequences)
         load.peak_own_sequences = load.own_sequences
+        load.other_waiting = min(others, reading.waiting)
         if reading.kv_usage and reading.running:
             load.other_kv_tokens = others * reading.kv_usage * capacity_tokens / reading.running
         else:
             load.other_kv_tokens = others * _UNKNOWN_CONTEXT_TOKENS
         self._infer_sequence_limit(reading, now_s)
+        load.sequences_since_scrape = 0
         load.total()
         if reading.kv_usage is not None:
             if not reading.waiting and not load.pending_prefill_tokens:
@@ -78,7 +80,7 @@ class Room:
         load = self._load
         if self._previous is not None and now_s - self._scraped_s > _SCRAPE_LIFETIME_S:
             self._previous = None
-            load.other_sequences, load.other_kv_tokens = 0, 0.0
+            load.other_sequences, load.other_waiting, load.other_kv_tokens = 0, 0, 0.0
             self.kv_limit_tokens = self.sequence_limit = inf
         if now_s - self._limit_seen_s > _DOUBTFUL_LIMIT_LIFETIME_S:
             load.max_sequences = load.profile.max_seqs
@@ -93,7 +95,9 @@ class Room:
             if running > load.profile.max_seqs:
                 self.believed_max_seqs = load.max_sequences
             return
-        if previous is None or not (reading.waiting and previous.waiting) or running != previous.running:
+        # Every request waits a moment, for the next step. Only one that was there last time shows a queue.
+        still_waiting = reading.waiting > load.sequences_since_scrape
+        if previous is None or not (still_waiting and previous.waiting) or running != previous.running:
             return
         # A long prefill also keeps others waiting, but it hardly decodes meanwhile.
         is_prefilling = load.prefill_done_s > now_s and load.own_sequences <= load.max_sequences

@@ -1,6 +1,5 @@
 """`farebox simulate`."""
 
-import io
 import sys
 from enum import StrEnum
 from pathlib import Path
@@ -76,8 +75,6 @@ def simulate(
             sys.stdout.buffer.write(page)
         if html is not None:
             _write(html, page)
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # for a tenant's name that the locale lacks
     if output_format is ReportFormat.json:
         output.print_json(report)
     elif output_format is ReportFormat.csv:

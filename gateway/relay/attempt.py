@@ -72,6 +72,15 @@ class BackendAttempt:
             return False
         return self.first_output_s is not None or self.reader.complete
 
+    @property
+    def never_ran(self) -> bool:
+        """It was turned down, or failed, with no sign that the backend had computed anything."""
+        return (
+            self.first_output_s is None
+            and self.ending is not None
+            and self.ending.outcome in ("rejected", "error")
+        )
+
     def flow(self, caller: CallerConnection) -> None:
         self._caller = caller
         if held := b"".join(self._held):

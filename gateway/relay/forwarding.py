@@ -83,6 +83,7 @@ class Forwarder:
                 None if whole is None else used_shape(entry, whole),
                 cached_is_reported=whole is not None and whole.cached_tokens is not None,
                 is_timed=not attempt.was_paused,
+                never_ran=attempt.never_ran,
             )
             self._fleet.held.release()
 

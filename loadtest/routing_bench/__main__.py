@@ -41,7 +41,7 @@ def _print(block: Block) -> None:
     if isinstance(block, Table):
         rule = ["---", *["---:"] * (len(block.headings) - 1)]
         print(*(f"| {' | '.join(map(str, row))} |" for row in (block.headings, rule, *block.rows)), sep="\n")
-    elif block:
+    else:
         print(block)
     print(flush=True)
 

@@ -27,12 +27,12 @@ def capacities(traces: Path, fleet: str, workers: Executor) -> list[Block]:
         for policy in POLICY_NAMES
     }
     found = {key: search.result() for key, search in searches.items()}
-    best = {name: max(_BASELINES, key=lambda policy: found[policy, name]["speed"]) for name in WORKLOADS}
-    gains = [found["cost", name]["speed"] / found[best[name], name]["speed"] for name in WORKLOADS]
+    best = {name: max(_BASELINES, key=lambda policy: found[policy, name]) for name in WORKLOADS}
+    gains = [found["cost", name] / found[best[name], name] for name in WORKLOADS]
     bounds = (fluid_bound(scenario(FLEETS[fleet]), workload(traces, name)) for name in WORKLOADS)
     rows: list[tuple[object, ...]] = [
         *(
-            (policy, *(f"{found[policy, name]['speed']:.3f}" for name in WORKLOADS))
+            (policy, *(f"{found[policy, name]:.3f}" for name in WORKLOADS))
             for policy in (*_BASELINES, "cost")
         ),
         ("fluid bound", *(f"{bound:.3f}" for bound in bounds)),
@@ -44,13 +44,13 @@ def capacities(traces: Path, fleet: str, workers: Executor) -> list[Block]:
         f"Geometric mean of the gain: {geometric_mean(gains):.3f}",
     ]
     if fleet == "reference":
-        loads = {name: (found[best[name], name]["speed"], found["cost", name]["speed"]) for name in WORKLOADS}
-        blocks += ["", *_tails(traces, best, loads, workers)]
+        loads = {name: (found[best[name], name], found["cost", name]) for name in WORKLOADS}
+        blocks += _tails(traces, best, loads, workers)
     return blocks
 
 
-def _capacity(traces: Path, fleet: str, name: str, policy: PolicyName) -> Summary:
-    return summarize(find_capacity(scenario(FLEETS[fleet], policy), workload(traces, name)))
+def _capacity(traces: Path, fleet: str, name: str, policy: PolicyName) -> float:
+    return find_capacity(scenario(FLEETS[fleet], policy), workload(traces, name)).speed
 
 
 def _at_speed(traces: Path, name: str, policy: PolicyName, speed: float) -> Summary:

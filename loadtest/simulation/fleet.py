@@ -163,7 +163,7 @@ class _Simulation:
         request, engine = outcome.request, self._server_of[found.replica].engine
         room_tokens = engine.profile.kv_tokens - request.input_tokens
         if room_tokens <= 0:
-            self._dispatcher.ended(found, now_s)
+            self._dispatcher.ended(found, now_s, never_ran=True)
             self._end(outcome, is_scored)
             return
         # As in vLLM, an answer is cut where the context ends.

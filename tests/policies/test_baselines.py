@@ -1,6 +1,7 @@
 import pytest
 
 from policies.prefix_index import Prefix
+from policies.room import Reading
 from policies.settings import POLICY_NAMES, TenantTerms
 from tests.policies.fleets import chosen, dispatcher, gpu, job, place
 
@@ -59,3 +60,11 @@ def test_a_prefix_match_outweighs_a_queue_only_when_it_is_over_two_thirds_of_the
 def test_baselines_hold_nothing_and_keep_to_the_filters(policy):
     fleet = loaded(policy, [], [])
     assert {place(fleet, job(50_000, 10, tried=("a",))).replica.name for _ in range(20)} == {"b"}
+
+
+def test_others_running_requests_are_not_a_queue():
+    fleet = loaded("queue-kv-prefix", [], [])
+    a, b = fleet.pool(("m",)).replicas
+    fleet.scraped(a, Reading(20, 0, 0.1), 0.0)
+    fleet.scraped(b, Reading(2, 10, 0.02), 0.0)
+    assert chosen(fleet, job(100, 10)) == "a"

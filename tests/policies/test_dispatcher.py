@@ -238,6 +238,16 @@ def test_a_sequence_limit_is_inferred_enforced_and_raised_again():
     assert len(fleet.release(3.5)) == 1
 
 
+def test_requests_that_only_wait_for_the_next_step_show_no_limit():
+    only = gpu()
+    fleet = dispatcher(only)
+    for scrape in range(1, 9):
+        placement = place(fleet, job(10, 900, scrape / 2 - 0.01))
+        fleet.scraped(only, Reading(1, 1, 0.01, generation_tokens_total=33 * scrape), scrape / 2)
+        fleet.ended(placement, scrape / 2 + 0.1)
+    assert only.load.max_sequences == 256
+
+
 def test_requests_that_wait_behind_a_long_prefill_show_no_limit():
     only = gpu()
     fleet = dispatcher(only)
@@ -265,3 +275,40 @@ def test_a_whole_answer_is_needed_for_learning():
     ):
         fleet.ended(place(fleet, job(100, 50, float(second), streamed=False)), second + 0.8, **ending)
     assert only.learner.samples == 1
+
+
+@pytest.mark.parametrize("streamed", [True, False])
+def test_a_request_that_the_backend_turns_down_leaves_no_trace_in_its_load(streamed):
+    def state_after(rejections):
+        only = gpu()
+        fleet = dispatcher(only)
+        running = place(fleet, job(1000, 500))
+        fleet.first_token(running, 0.1)
+        for second in range(1, rejections + 1):
+            fleet.ended(
+                place(fleet, job(30_000, 10, float(second), "other", streamed=streamed)),
+                second + 0.01,
+                never_ran=True,
+            )
+        later = place(fleet, job(1000, 500, 9.0))
+        fleet.first_token(later, 9.1)
+        load = only.load
+        return (
+            load.odometer().prefill_tokens,
+            later.ticket.tokens_mark,
+            load.prefill_share,
+            only.paced_until_s,
+        )
+
+    assert state_after(5) == pytest.approx(state_after(0), abs=0.005)
+
+
+def test_batches_of_embeddings_teach_the_learner():
+    only = gpu()
+    fleet = dispatcher(only)
+    shape = Shape(8000, 0, prompts=16, sequences=16)
+    for second in range(40):
+        request = job(8000, 0, float(second), streamed=False)
+        request.shape = shape
+        fleet.ended(place(fleet, request), second + 0.12, shape)
+    assert only.tariff.work_ns(shape) / 1e9 == pytest.approx(0.1, rel=0.25)

@@ -13,6 +13,7 @@ from loadtest.simulation.fleet import simulate
 from loadtest.simulation.scenario import Scenario
 from loadtest.traces import TraceRequest
 from policies.settings import POLICY_NAMES, RoutingSettings, TenantTerms
+from policies.targets import LatencyTargets
 
 REFERENCE = FLEETS["reference"]
 
@@ -107,7 +108,12 @@ def test_a_tenant_that_floods_leaves_the_others_on_time_and_still_gets_served(pe
     outcomes = simulate(scenario(), requests).outcomes
     assert on_time([each for each in outcomes if each.request.tenant != FLOODER]) >= 0.95
     assert (
-        sum(each.request.tenant == FLOODER and each.request.time_s + each.held_s < 120 for each in outcomes)
+        sum(
+            each.request.tenant == FLOODER
+            and each.backend is not None
+            and each.request.time_s + each.held_s < 120
+            for each in outcomes
+        )
         > 300
     )
 
@@ -126,3 +132,28 @@ def test_a_tenant_alone_gets_the_fleet_s_whole_throughput():
         simulate(Scenario(REFERENCE, RoutingSettings(each)), batch).end_s for each in ("cost", "least-tokens")
     ]
     assert ends_s[0] < 1.05 * ends_s[1]
+
+
+def test_two_tenants_that_flood_at_once_share_evenly_and_leave_the_others_on_time():
+    flood = with_flood(chat(6, 150), 90, None, 30, 120)
+    requests = [
+        structs.replace(each, tenant="second") if each.tenant == FLOODER and not number % 3 else each
+        for number, each in enumerate(flood)
+    ]
+    outcomes = simulate(scenario(), requests).outcomes
+    assert on_time([each for each in outcomes if each.request.tenant == "chat"]) >= 0.95
+    served = [
+        each.request.tenant
+        for each in outcomes
+        if each.backend and 60 < each.request.time_s + each.held_s < 120
+    ]
+    assert served.count("second") == pytest.approx(served.count(FLOODER), rel=0.2)
+
+
+def test_pacing_follows_the_tenants_own_targets():
+    slow = replace(REFERENCE[2], hardware=structs.replace(REFERENCE[2].hardware, base_s=0.05))
+    terms = {name: TenantTerms(name, LatencyTargets(10, 0.0002, 0.3)) for name in ("chat", FLOODER)}
+    outcomes = simulate(
+        Scenario((slow,), tenants=terms), with_flood(chat(4, 200), 0.1, None, 0, 200)
+    ).outcomes
+    assert on_time(outcomes) > 0.99
