@@ -27,7 +27,7 @@ from policies.targets import LatencyTargets
 
 # One replica of each kind, so that two cores can carry the tokens: under, at and over its capacity.
 _BACKENDS = FLEETS["reference"][::2]
-_CASES = (("conv", 1.7), ("conv", 2.15), ("conv + code", 1.0))
+_CASES = (("conv", 2.15), ("conv", 2.9), ("conv + code", 1.0))
 _FROM_S, _DURATION_S = 800.0, 100.0
 _TOKENS_A_CHUNK = 4
 _LIMIT_S = 300.0
@@ -114,13 +114,12 @@ def _server_flags(backend: SimulatedBackend) -> list[str]:
 async def _ask(gateway: PoolTransport, request: TraceRequest, start_s: float, random: Random) -> bool:
     due_s = start_s + request.time_s
     await asyncio.sleep(due_s - monotonic())
-    # The simulated server makes an answer of a given length only if asked, so here the gateway knows it.
     body = {
         "prompt": [random.randrange(1000), random.randrange(1000), *[1] * request.input_tokens][
             : request.input_tokens
         ],
-        "max_tokens": request.output_tokens,
-        "ignore_eos": True,
+        "max_tokens": None,
+        "natural_tokens": request.output_tokens,  # the gateway must predict it, as in the simulator
         "stream": True,
     }
     answer, targets = _Answer(), LatencyTargets()

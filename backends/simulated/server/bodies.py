@@ -75,6 +75,7 @@ class GenerationBody(Body):
     seed: int | None = None
     min_tokens: int = 0
     ignore_eos: bool = False
+    natural_tokens: int | None = None  # not vLLM's: an answer's length that no gateway can read
 
     @abstractmethod
     def output_limit(self) -> tuple[str, int | None]:

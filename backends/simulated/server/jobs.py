@@ -102,7 +102,8 @@ def _plan_answers(job: Job, body: GenerationBody) -> None:
             raise ApiError(400, f"min_tokens must be from 0 to max_tokens={limit}, got {body.min_tokens}.")
         for sample in range(samples):
             seed = mix(prompt.digest, sampling_seed + sample)
-            natural = max(shortest + seed % (longest - shortest + 1), body.min_tokens + 1)
+            natural = body.natural_tokens or shortest + seed % (longest - shortest + 1)
+            natural = max(natural, body.min_tokens + 1)
             if body.ignore_eos or natural > limit:
                 job.answers.append(Answer(prompt, seed, limit, "length"))
             else:
