@@ -6,14 +6,15 @@ from pathlib import Path
 from backends.address import Address, parse_address
 from backends.catalog.names import nearest
 from gateway.config.cautions import config_warnings
+from gateway.config.chargeback import LedgerConfig
 from gateway.config.document import Document, Problem
 from gateway.config.keys import key_digest
 from gateway.config.listen import parse_listen
 from gateway.config.problems import Outline, outline_of, validate, validate_data
 from gateway.config.profiles import ProfileFields
 from gateway.config.rules import broken_rules, open_listener_message
-from gateway.config.schema import DEFAULT_DATA_DIR, BackendConfig, Config, Listen
-from gateway.config.values import MAX_BACKEND_NAME_LENGTH, resolve_path
+from gateway.config.schema import BackendConfig, Config, Listen
+from gateway.config.values import MAX_BACKEND_NAME_LENGTH
 from policies.errors import InputError
 
 __all__ = [
@@ -24,6 +25,7 @@ __all__ = [
     "key_digest",
     "load_config",
     "load_data_dir",
+    "load_ledger_config",
     "open_document",
     "parse_listen",
     "with_overrides",
@@ -55,25 +57,30 @@ def checked_config(document: Document) -> Config:
     return config
 
 
-def load_data_dir(path: Path | None) -> Path:
-    """Read `data_dir` alone, so that reports need none of the secrets that serving does."""
+def load_ledger_config(path: Path | None) -> LedgerConfig:
+    """Read the ledger's keys alone, so that reports need none of the secrets that serving does."""
     if path is None and not _DEFAULT_PATH.exists():
-        return DEFAULT_DATA_DIR.absolute()
+        return LedgerConfig()
     document = Document(config_path(path))
-    # A doubled or misspelt key would silently point a report at another ledger.
+    keys = LedgerConfig.written_keys()
+    # A doubled or misspelt key would silently point a report at another ledger, or change its rules.
     problems = [
-        each for each in document.problems if each.place[:1] == ("data_dir",) or "`data_dir`" in each.message
+        each
+        for each in document.problems
+        if any(each.place[:1] == (key,) or f"`{key}`" in each.message for key in keys)
     ]
     for key in document.data.keys() - Config.model_fields.keys():
-        if nearest(key, Config.model_fields) == "data_dir":
-            problems.append(Problem((key,), "unknown key; did you mean `data_dir`?"))
-    if problems:
-        raise document.error(problems)
-    written = document.data.get("data_dir")
-    try:
-        return resolve_path(DEFAULT_DATA_DIR if written is None else written, document.path.parent)
-    except ValueError as error:
-        raise document.error([Problem(("data_dir",), str(error))]) from None
+        if (meant := nearest(key, Config.model_fields)) in keys:
+            problems.append(Problem((key,), f"unknown key; did you mean `{meant}`?"))
+    written = {key: document.data[key] for key in keys if key in document.data}
+    config, found = validate_data(LedgerConfig, written, document.path.parent, _outline())
+    if problems or config is None:
+        raise document.error(problems or found)
+    return config
+
+
+def load_data_dir(path: Path | None) -> Path:
+    return load_ledger_config(path).data_dir
 
 
 def config_from_flags(backends: list[str], listen: str | None = None, data_dir: Path | None = None) -> Config:

@@ -1,12 +1,12 @@
 """The keys of the config file. Their names are public: add, never rename."""
 
 import re
-from pathlib import Path
 from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field, ValidationInfo, field_validator
 
 from gateway.config.backend import BackendConfig, TokenPricesConfig
+from gateway.config.chargeback import DEFAULT_DATA_DIR, LedgerConfig
 from gateway.config.conditions import AliasEntry, Aliases, OneOrMore, RuleConfig, follow_aliases
 from gateway.config.keys import CallerKey, key_digest
 from gateway.config.listen import Listen, parse_listen
@@ -16,7 +16,6 @@ from gateway.config.values import (
     BudgetUsd,
     Bytes,
     Count,
-    LocalPath,
     ModelName,
     Seconds,
     SecondsOrZero,
@@ -44,7 +43,6 @@ __all__ = [
 ]
 
 ANONYMOUS_TENANT = "default"
-DEFAULT_DATA_DIR = Path("farebox-data")
 DEFAULT_TIERS: tuple[Tier, ...] = ("default", "flex")
 
 _ROUTING = RoutingSettings()
@@ -135,9 +133,8 @@ class TenantConfig(Section):
         return tier
 
 
-class Config(Section):
+class Config(LedgerConfig):
     listen: Listen = Field(default_factory=Listen)
-    data_dir: LocalPath = Field(default=DEFAULT_DATA_DIR, validate_default=True)  # absolute once read
     admin_key: CallerKey | None = None
     metrics_key: CallerKey | None = None
     allow_anonymous: bool = False

@@ -10,6 +10,7 @@ import unicodedata
 from decimal import Decimal
 from pathlib import Path
 from typing import Annotated
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo
 
@@ -29,6 +30,7 @@ MAX_PRICE_USD = Decimal(1_000_000)
 _MAX_BUDGET_USD = 1_000_000_000
 _MAX_COUNT = 10**12
 _LEAST_WEIGHT = Decimal("0.001")
+_MAX_SHARE = 10**9
 
 MAX_BACKEND_NAME_LENGTH = 64
 _MAX_TENANT_NAME_LENGTH = 128
@@ -84,6 +86,37 @@ def _parse_weight(value: object) -> float:
     if weight < _LEAST_WEIGHT:
         raise ValueError(f"must be at least {_LEAST_WEIGHT}")
     return float(weight)
+
+
+def _parse_share(value: object) -> Decimal:
+    share = _number(str(value).removesuffix("%"), "a plain number, such as 3 or 62.5")
+    if share >= _MAX_SHARE or share != round(share, 9):
+        raise ValueError(f"must be under {_MAX_SHARE:,}, with at most nine decimal places")
+    return share
+
+
+def _parse_percentage(value: object) -> Decimal:
+    if isinstance(value, Decimal):
+        return value
+    expected = "a percentage, such as 2%"
+    if not str(value).endswith("%"):
+        raise ValueError(f"must be {expected}")
+    return _number(str(value)[:-1], expected) / 100
+
+
+def _check_zone(name: str) -> str:
+    try:
+        ZoneInfo(name)
+    except (ZoneInfoNotFoundError, ValueError, OSError):
+        raise ValueError("is not a time zone; use a name such as UTC or Asia/Kolkata") from None
+    return name
+
+
+def _parse_retention(value: object) -> object:
+    seconds = _parse_duration(value)
+    if isinstance(seconds, float) and seconds < 3600:
+        raise ValueError("must be at least 1h; `m` means minutes, so write months as days, such as 90d")
+    return seconds
 
 
 def _parse_duration(value: object) -> object:
@@ -151,6 +184,10 @@ Coefficient = Annotated[float, Field(le=60), BeforeValidator(_parse_coefficient)
 Weight = Annotated[float, Field(le=1_000_000), BeforeValidator(_parse_weight)]
 Seconds = Annotated[float, Field(gt=0, le=_MAX_DURATION_S), BeforeValidator(_parse_duration)]
 SecondsOrZero = Annotated[float, Field(ge=0, le=_MAX_DURATION_S), BeforeValidator(_parse_duration)]
+Retention = Annotated[float, Field(le=100 * _MAX_DURATION_S), BeforeValidator(_parse_retention)]
+Share = Annotated[Decimal, BeforeValidator(_parse_share)]
+Percentage = Annotated[Decimal, BeforeValidator(_parse_percentage)]
+ZoneName = Annotated[str, AfterValidator(_check_zone)]
 Bytes = Annotated[int, Field(gt=0, le=2**40), BeforeValidator(_parse_size)]
 LocalPath = Annotated[Path, BeforeValidator(_parse_path)]
 BackendName = Annotated[str, AfterValidator(_check_backend_name)]

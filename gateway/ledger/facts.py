@@ -79,6 +79,10 @@ class Request(Struct, array_like=True, gc=False, tag="r"):
     tier: Tier | None = None  # None if refused before that was known
     held_us: int = 0  # in the gateway's queue, before all of its attempts together
     predicted_cached_tokens: int = 0  # on the backend of the last attempt
+    cost_centre: str | None = None  # the tenant's, when the request came
+    tags: tuple[tuple[str, str], ...] = ()  # (name, value), sorted, each name once; `user` is among them
+    key_id: str | None = None  # names the caller's key; never the key itself
+    on_time: bool = False  # `ok`, and within the tenant's targets
 
 
 class TariffVersion(Struct, array_like=True, gc=False, tag="t"):
