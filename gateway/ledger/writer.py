@@ -1,7 +1,8 @@
 """The serving process's handle on the child process that stores and settles the ledger.
 
 The work is done in another process so that it never holds the event loop's GIL. The child reports on its
-stdout, and takes the end of its stdin as the order to finish, which it also gets if this process is killed.
+stdout. It reads the retention from its stdin, and takes that stream's end as the order to finish, which it
+also gets if this process is killed.
 """
 
 import asyncio
@@ -34,6 +35,7 @@ class LedgerWriter:
         self._supervisor: asyncio.Task[None] | None = None
         self._stopping = asyncio.Event()
         self._healthy = False
+        self._retention_s: float | None = None
         self._heard_at_s = self._caught_up_at_s = time.monotonic()
 
     @property
@@ -49,6 +51,11 @@ class LedgerWriter:
     @property
     def pid(self) -> int | None:
         return self._child.pid if self._child else None
+
+    def set_retention(self, retention_s: float | None) -> None:
+        if retention_s != self._retention_s:
+            self._retention_s = retention_s
+            self._send_retention()
 
     async def start(self) -> None:
         check_database(self._data_dir)
@@ -79,6 +86,11 @@ class LedgerWriter:
             env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},
             start_new_session=True,  # Ctrl-C must not reach it, even before it has set its handlers
         )
+        self._send_retention()
+
+    def _send_retention(self) -> None:
+        if self._child and self._child.stdin and not self._child.stdin.is_closing():
+            self._child.stdin.write(msgspec.json.encode(self._retention_s) + b"\n")
 
     def _ask_to_finish(self) -> None:
         if self._child and self._child.stdin:

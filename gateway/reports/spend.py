@@ -83,6 +83,11 @@ def spend_report(
     }
 
 
+def fares_by_tenant(data_dir: Path, since_us: int) -> dict[str, int]:
+    rows = spend_report(data_dir, period=Period(since_us=since_us))["rows"]
+    return {row["tenant"]: int(row["fare_usd"].replace(".", "")) for row in rows}
+
+
 def _add_up(sums: _Sums, totals: Totals, by: str, period: Period, tenant: str | None) -> None:
     parts = _days(totals, period) if by == "day" else [("", totals.between(period.since_us, period.until_us))]
     for day, part in parts:
