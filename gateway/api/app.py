@@ -11,6 +11,7 @@ from starlette.exceptions import HTTPException
 from gateway.api.access import require_admin, require_metrics_reader
 from gateway.api.ledger_data import ledger_routes
 from gateway.api.model_list import model_routes
+from gateway.dashboard.routes import dashboard_routes
 from gateway.dialects.errors import ApiError, ErrorStyle, bad_request, quoted
 from gateway.dialects.routes import ROUTES
 from gateway.service import Service
@@ -24,6 +25,7 @@ def build_api(service: Service) -> FastAPI:
     registry = build_registry(service)
     for error_type in (FareboxError, HTTPException, RequestValidationError):
         api.add_exception_handler(error_type, _error_response)
+    api.include_router(dashboard_routes())
     api.include_router(model_routes(service))
     api.include_router(ledger_routes(service))
 

@@ -1,0 +1,44 @@
+// The gateway's JSON API, and the key that opens it. The key travels only in a header.
+
+const STORED_KEY = "farebox-key";
+
+export class ApiError extends Error {
+  constructor(status, message) {
+    super(message);
+    this.status = status; // 0 if the gateway did not answer
+  }
+}
+
+let key = stored((storage) => storage.getItem(STORED_KEY)) ?? "";
+
+function stored(use) {
+  try {
+    return use(sessionStorage);
+  } catch {
+    return null; // storage is blocked, so the key lasts until the page is left
+  }
+}
+
+export const hasKey = () => key !== "";
+
+export function setKey(text) {
+  key = text.trim().replace(/\p{Cc}/gu, "");
+  stored((storage) => (key ? storage.setItem(STORED_KEY, key) : storage.removeItem(STORED_KEY)));
+}
+
+export async function get(path, signal, parameters = {}) {
+  // A header holds bytes, one a character, and the gateway hashes a key's UTF-8.
+  const headers = key ? { authorization: `Bearer ${String.fromCharCode(...new TextEncoder().encode(key))}` } : {};
+  const url = new URL(`farebox/${path}`, location.href);
+  url.search = new URLSearchParams(parameters);
+  let reply, body;
+  try {
+    reply = await fetch(url, { headers, signal, cache: "no-store", redirect: "error" });
+    body = await reply.json();
+  } catch {
+    throw new ApiError(0, "The gateway did not answer.");
+  }
+  signal.throwIfAborted();
+  if (!reply.ok) throw new ApiError(reply.status, body?.error?.message ?? `HTTP ${reply.status}`);
+  return body;
+}

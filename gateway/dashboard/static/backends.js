@@ -1,0 +1,75 @@
+// Live token prices and queues, by backend.
+
+import { el } from "./dom.js";
+import { axisUsd, cents, compact, count, percent, usd } from "./format.js";
+import { badge, bar, empty, name, note, table } from "./widgets.js";
+
+export const CHARTED_BACKENDS = 6;
+
+const TONES = new Map([["ready", "good"], ["starting", "plain"], ["draining", "warn"]]);
+const isReady = (backend) => backend.state === "ready";
+
+export function backendsPanel(status, history, listing) {
+  if (!status) return empty("Loading…");
+  const troubledFirst = status.backends.toSorted((a, b) => isReady(a) - isReady(b));
+  const listed = listing.choose(troubledFirst, (backend) => [backend.name, backend.state, ...backend.models]);
+  if (!listed.length) return empty(status.backends.length ? "No backend matches." : "The gateway has no backends.");
+  const colours = new Map(listed.slice(0, CHARTED_BACKENDS).map((backend, at) => [backend.name, `series-${at}`]));
+  return [
+    charts(history, colours),
+    table("Backends", columns(listed, colours), listed),
+    note(
+      "A live price is what the router scores for more work now: the fare for the work, plus a price on the delay " +
+        "that it would meet and cause. The queue part steers traffic and is never billed.",
+      status.backends.length > CHARTED_BACKENDS && ` The charts follow the first ${CHARTED_BACKENDS} backends listed.`,
+    ),
+  ];
+}
+
+function charts(history, colours) {
+  const lines = (figure) =>
+    [...colours].map(([backend, colour]) => ({ colour, at: (sample) => sample.backends.get(backend)?.[figure] }));
+  const price = { key: "a million tokens; shaded is the queue part", label: axisUsd, least: 0.01, mayBeLog: true };
+  const held = { colour: "held", at: (sample) => [sample.held, sample.held] };
+  return el(
+    "div.charts",
+    history.chart({ title: "Prefill price", lines: lines("prefill"), ...price }),
+    history.chart({ title: "Decode price", lines: lines("decode"), ...price }),
+    history.chart({
+      title: "Queue depth",
+      key: "shaded is waiting; dashed is held in the gateway",
+      lines: [held, ...lines("depth")],
+      label: compact,
+      least: 4,
+    }),
+  );
+}
+
+function columns(listed, colours) {
+  const priceColumn = (heading, field) => {
+    const highest = Math.max(...listed.map((backend) => backend[field].total));
+    const cell = ({ [field]: { fare, queue, total } }) => [
+      el("div.split", el("b", usd(total)), el("small", `${usd(fare)} fare + ${usd(queue)} queue`)),
+      bar(["fare", fare / highest], ["queue", queue / highest]),
+    ];
+    return { heading, cell, kind: "gauge" };
+  };
+  const swatch = (backend) => el(`span.swatch.${colours.get(backend.name) ?? "uncharted"}`);
+  const number = (heading, hint, cell) => ({ heading, hint, cell, kind: "number" });
+  return [
+    { heading: "Backend", cell: (one) => [swatch(one), el("b", name(one.name)), el("small.under", name(one.models.join(", ")))] },
+    { heading: "State", cell: state },
+    number("Rent an hour", null, (one) => (one.usd_per_hour == null ? "per token" : cents(one.usd_per_hour))),
+    priceColumn("Prefill, a million tokens", "prefill_usd_per_million"),
+    priceColumn("Decode, a million tokens", "decode_usd_per_million"),
+    number("In flight", "Sent by this gateway and not yet answered", (one) => count(one.in_flight)),
+    number("Running", "As vLLM reports it", (one) => count(one.running)),
+    number("Waiting", "In vLLM's own queue", (one) => count(one.waiting)),
+    number("KV cache", "The share in use", (one) => percent(one.kv_usage)),
+  ];
+}
+
+function state(backend) {
+  const text = isReady(backend) && backend.learned?.warming_up ? "warming up" : backend.state;
+  return [badge(text, TONES.get(backend.state) ?? "bad"), backend.reason && el("small.under", name(backend.reason))];
+}

@@ -1,0 +1,40 @@
+// Figures as text. Each function gives a dash for a figure that is unknown.
+
+const known = (format) => (value, ...more) => (value == null ? "–" : format(value, ...more));
+
+function formatter(options) {
+  return known(new Intl.NumberFormat("en-US", options).format);
+}
+
+const dollars = (options) => formatter({ style: "currency", currency: "USD", ...options });
+const toPlaces = (places) => dollars({ minimumFractionDigits: places, maximumFractionDigits: places });
+
+// Given the API's decimal strings, these round exactly, with no float between.
+export const cents = toPlaces(2);
+export const fineUsd = toPlaces(4);
+export const requestUsd = toPlaces(6);
+export const exactUsd = toPlaces(9);
+export const axisUsd = dollars({ notation: "compact", maximumSignificantDigits: 3 });
+
+/** Cents, unless they would hide most of the amount. */
+export const usd = known((amount) => (Math.abs(amount) >= 1 || !Number(amount) ? cents : fineUsd)(amount));
+
+export const count = formatter({ maximumFractionDigits: 0 });
+export const compact = formatter({ notation: "compact", maximumSignificantDigits: 3 });
+export const percent = formatter({ style: "percent", maximumFractionDigits: 0 });
+export const finePercent = formatter({ style: "percent", maximumFractionDigits: 1 });
+
+export const seconds = known((value, places = 2) => `${value.toFixed(places)} s`);
+
+export const plural = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
+
+export const moment = (time) => new Date(time).toLocaleString([], { dateStyle: "medium", timeStyle: "long" });
+
+/** On the viewer's clock, with the date unless it is today's. */
+export function clock(time) {
+  const date = new Date(time);
+  const day = date.toDateString() === new Date().toDateString() ? {} : { month: "short", day: "numeric" };
+  return date.toLocaleString([], { ...day, hour: "2-digit", minute: "2-digit", second: "2-digit", hourCycle: "h23" });
+}
+
+export const sum = (rows, figureOf) => rows.reduce((total, row) => total + Number(figureOf(row) ?? 0), 0);

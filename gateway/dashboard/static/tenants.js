@@ -1,0 +1,74 @@
+// Spend by tenant, beside each tenant's budget. The two count different money, and say so.
+
+import { el } from "./dom.js";
+import { cents, count, fineUsd, moment, percent, usd } from "./format.js";
+import { badge, bar, empty, name, note, table } from "./widgets.js";
+
+const SMALLEST_TOTAL_IN_CENTS_USD = 10;
+const URGENCY = { spent: 2, warning: 1 };
+
+/** One precision for a whole report. Its own whole cents are shown where it has them, since those add up. */
+export function moneyOf(report) {
+  return report && Math.abs(report.total_usd) < SMALLEST_TOTAL_IN_CENTS_USD && Number(report.total_usd)
+    ? { format: fineUsd, cost: (row) => fineUsd(row.cost_usd ?? 0), total: fineUsd(report.total_usd) }
+    : { format: cents, cost: (row) => cents(row.billed_usd ?? row.cost_usd), total: cents(report?.total_usd) };
+}
+
+export function tenantsPanel({ tenants, scope }, report, periodName, listing) {
+  const rows = merged(tenants, report);
+  const listed = listing.choose(rows, (row) => [row.name, row.cost_centre]);
+  const money = moneyOf(report);
+  const columns = [
+    { heading: "Tenant", cell: (row) => [el("b", name(row.name)), row.cost_centre && el("small.under", name(row.cost_centre))] },
+    { heading: "Requests", kind: "number", cell: (row) => count(row.requests) },
+    { heading: `Cost ${periodName}`, kind: "number", cell: (row) => el("b", money.cost(row)) },
+    { heading: "Fares", kind: "number", cell: (row) => money.format(row.fare_usd) },
+    { heading: "Budget, counted in fares", kind: "gauge", cell: budget },
+  ];
+  const footer = report && scope === "admin" ? overheadAndTotal(report, money) : [];
+  return [
+    rows.length && !listed.length ? empty("No tenant matches.") : table("Spend by tenant", columns, listed, footer),
+    note(
+      el("b", "Cost"), " is a share of the hardware bill, and is what chargeback uses. A ", el("b", "fare"),
+      " prices only the work done. Budgets count fares, so they do not cap cost.",
+      report && ` Days and months are in ${report.tz}.`,
+    ),
+  ];
+}
+
+/** Tenants that have left the config keep their spend. Budgets in trouble come first. */
+function merged(tenants, report) {
+  const nothing = report && { requests: 0, cost_usd: 0, fare_usd: 0 };
+  const byName = new Map(tenants.map((tenant) => [tenant.name, { ...nothing, ...tenant }]));
+  for (const row of report?.rows ?? []) {
+    byName.set(row.tenant, { name: row.tenant, ...byName.get(row.tenant), ...row });
+  }
+  const urgency = (row) => URGENCY[row.budget?.state] ?? 0;
+  return [...byName.values()].sort((a, b) => urgency(b) - urgency(a) || (b.cost_usd ?? 0) - (a.cost_usd ?? 0));
+}
+
+function overheadAndTotal(report, money) {
+  const line = (kind, label, amount) =>
+    el(`tr.${kind}`, el("td", { colspan: 2 }, label), el("td.number", amount), el("td", { colspan: 2 }));
+  const lines = Object.entries(report.overhead_usd).filter(([, amount]) => Number(amount));
+  return [
+    lines.map(([kind, amount]) => line("overhead", `Overhead: ${kind}`, money.cost({ cost_usd: amount }))),
+    line("total", "Total", money.total),
+  ];
+}
+
+function budget({ budget: limit }) {
+  if (!limit) return el("small", "None");
+  const share = (amount) => (Number(limit.usd) ? amount / limit.usd : 1);
+  const { kind, label } = {
+    warning: { kind: "near", label: badge(`${percent(share(limit.spent_usd))} used`, "warn") },
+    spent: { kind: "over", label: badge(limit.when_spent === "block" ? "spent: blocked" : "spent: flex only", "bad") },
+  }[limit.state] ?? { kind: "fare", label: el("small", `${percent(share(limit.spent_usd))} used`) };
+  const hint = `Running requests hold ${usd(limit.held_usd)} more. It starts again on ${moment(limit.until)}.`;
+  return [
+    el("div.split", { title: hint }, el("span", `${usd(limit.spent_usd)} of ${cap(limit.usd)} a ${limit.per}`), label),
+    bar([kind, share(limit.spent_usd)], ["on-hold", share(limit.held_usd)]),
+  ];
+}
+
+const cap = (amount) => (/\.\d\d0*$/.test(amount) ? cents : usd)(amount);

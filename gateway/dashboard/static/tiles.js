@@ -1,0 +1,43 @@
+// The headline figures.
+
+import { el } from "./dom.js";
+import { cents, compact, count, percent, seconds, sum } from "./format.js";
+import { moneyOf } from "./tenants.js";
+
+const tile = (label, figure, detail) => el("div", el("dt", label), el("dd", el("b", figure), el("small", detail)));
+
+export function fleetTiles(status, report, periodName) {
+  const ready = status?.backends.filter((backend) => backend.state === "ready").length;
+  const queue = status?.queue;
+  return [
+    tile(
+      "Rent an hour",
+      cents(status && sum(status.backends, (backend) => backend.usd_per_hour)),
+      status && `${ready} of ${status.backends.length} backends ready`,
+    ),
+    tile(
+      "In flight",
+      count(status?.in_flight),
+      queue?.requests ? `${count(queue.requests)} held, the oldest for ${seconds(queue.oldest_wait_s, 1)}` : "none held in the gateway",
+    ),
+    requests(report, periodName),
+    tile(`Bill ${periodName}`, moneyOf(report).total, "rent and per-token charges"),
+    tile("Recovery ratio", percent(report?.recovery_ratio), "of the rent did useful work"),
+  ];
+}
+
+export function tenantTiles(tenant, report, periodName) {
+  const money = moneyOf(report);
+  return [
+    tile("In flight", count(tenant?.in_flight), "requests now"),
+    requests(report, periodName),
+    tile(`Cost ${periodName}`, money.total, "your share of the bill"),
+    tile(`Fares ${periodName}`, money.format(report?.rows_total.fare_usd), "what a budget counts"),
+  ];
+}
+
+function requests(report, periodName) {
+  const total = report?.rows_total;
+  const detail = total && `${compact(total.input_tokens)} tokens in, ${compact(total.output_tokens)} out`;
+  return tile(`Requests ${periodName}`, count(total?.requests), detail);
+}

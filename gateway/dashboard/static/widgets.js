@@ -1,0 +1,67 @@
+// The small parts that panels share.
+
+import { el } from "./dom.js";
+
+/** Someone else's text: cut to fit, and unable to turn the text around it right to left. */
+export const name = (text) => (text ? el("bdi.name", { title: text }, text) : "–");
+
+export const badge = (text, tone) => el(`span.badge.${tone}`, text);
+
+export const note = (...text) => el("p.note", ...text);
+
+export const empty = (text) => el("p.empty", text);
+
+/** `parts` are pairs of a class and a share of the width, laid end to end. */
+export function bar(...parts) {
+  let start = 0;
+  const rects = parts.map(([kind, share]) => {
+    const width = Math.max(0, Math.min(share || 0, 1 - start));
+    start += width;
+    return el(`rect.${kind}`, { x: `${100 * (start - width)}%`, width: `${100 * width}%`, height: "100%" });
+  });
+  return el("svg.bar", { "aria-hidden": true }, rects);
+}
+
+/** A column is `{heading, cell, kind, hint}`, where `cell` gives a row's content and `kind` its classes. */
+export function table(label, columns, rows, footer = []) {
+  const tag = (base, { kind }) => (kind ? `${base}.${kind}` : base);
+  const headings = columns.map((column) =>
+    el(tag("th", column), { scope: "col", ...(column.hint && { title: column.hint }) }, column.heading),
+  );
+  const line = (row) => el("tr", columns.map((column) => el(tag("td", column), column.cell(row))));
+  const parts = [el("thead", el("tr", headings)), el("tbody", rows.map(line)), el("tfoot", footer)];
+  return el("div.scroll", el("table", { "aria-label": label }, parts));
+}
+
+/** A panel's filter box and "show all" button, which appear once its list is long. */
+export class Listing {
+  #filter;
+  #more;
+  #limit;
+  #showsAll = false;
+
+  constructor(panel, limit, onChange) {
+    this.#filter = panel.querySelector("input");
+    this.#more = panel.querySelector(".more");
+    this.#limit = limit;
+    this.#filter.addEventListener("input", onChange);
+    this.#more.addEventListener("click", () => {
+      this.#showsAll = !this.#showsAll;
+      onChange();
+    });
+  }
+
+  reset() {
+    this.#filter.value = "";
+    this.#showsAll = false;
+  }
+
+  choose(rows, wordsOf) {
+    const wanted = this.#filter.value.trim().toLowerCase();
+    const found = rows.filter((row) => wordsOf(row).join("\n").toLowerCase().includes(wanted));
+    this.#filter.hidden = rows.length <= this.#limit && !wanted;
+    this.#more.hidden = found.length <= this.#limit;
+    this.#more.textContent = this.#showsAll ? `Show the first ${this.#limit}` : `Show all ${found.length}`;
+    return this.#showsAll ? found : found.slice(0, this.#limit);
+  }
+}
