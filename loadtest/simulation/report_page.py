@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from loadtest import charts, page
+from gateway.reports import charts, page
 from loadtest.simulation.trial import ON_TIME_PERCENT, Trial
 from loadtest.simulation.wording import Data, figure, introduction, sections
 

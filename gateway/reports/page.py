@@ -39,7 +39,7 @@ def page(title: str, lead: Iterable[str], sections: Iterable[str]) -> str:
 def section(
     title: str, charts: Iterable[str], headings: Sequence[str], rows: Rows, notes: Iterable[str]
 ) -> str:
-    """`charts` are SVG from `loadtest.charts`."""
+    """`charts` are SVG from `gateway.reports.charts`."""
     figures = "".join(f"<figure>{svg}</figure>\n" for svg in charts)
     body = figures + _table(headings, rows) + _paragraphs(notes)
     return f"<section>\n<h2>{_text(title)}</h2>\n{body}</section>\n"
