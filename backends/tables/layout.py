@@ -13,10 +13,10 @@ class Layout:
 
     def find_in(self, headings: Iterable[str]) -> dict[str, list[int]]:
         """The positions of those of its columns that are among the headings."""
-        columns = {_essence(column): column for column in (*self.required, *self.optional)}
+        columns = {essence(column): column for column in (*self.required, *self.optional)}
         found: dict[str, list[int]] = {}
         for position, heading in enumerate(headings):
-            if column := columns.get(_essence(heading)):
+            if column := columns.get(essence(heading)):
                 found.setdefault(column, []).append(position)
         return found
 
@@ -32,6 +32,6 @@ def nearest_layout(headings: Sequence[str], layouts: Sequence[Layout]) -> tuple[
     return layout, len(layout.required) - missing
 
 
-def _essence(heading: str) -> str:
+def essence(heading: str) -> str:
     """`Input Tokens`, `input_tokens` and `inputTokens` are one name."""
     return re.sub(r"[\W_]+", "", heading).casefold()

@@ -22,12 +22,13 @@ _PATTERNS = {
 _TO_PLAIN = {mark: str.maketrans(mark, ".", other + _SPACERS) for mark, other in _OTHER_MARK.items()}
 
 
-def parse_numbers(cells: Sequence[str], usual_mark: str, others: Iterable[str], whole: bool) -> list[Decimal]:
+def parse_numbers(
+    cells: Sequence[str], usual_mark: str, others: Iterable[str], *, whole: bool, trust_mark: bool
+) -> list[Decimal]:
     """`usual_mark` is the decimal mark that goes with the file's delimiter; `others` are its other cells."""
     other_mark = _OTHER_MARK[usual_mark]
     usual = _read_until_failure(cells, usual_mark, whole)
-    # 1.500 is one and a half in a file of commas. A count, though, is seldom written 2.000 to mean two.
-    if len(usual) == len(cells) and not whole and not any(other_mark in cell for cell in cells):
+    if len(usual) == len(cells) and trust_mark and not any(other_mark in cell for cell in cells):
         return usual
     other = _read_until_failure(cells, other_mark, whole)
     longer = max(usual, other, key=len)

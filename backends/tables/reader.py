@@ -1,95 +1,50 @@
 """From a file to a table: its text, its header and its rows. Only the layout's columns are kept."""
 
-import csv
 import io
 import json
 import re
 from collections.abc import Iterator, Sequence
-from itertools import islice
 from pathlib import Path
 
 from backends.tables.layout import Layout, nearest_layout
+from backends.tables.sheet import ASIDE, JSON_START, NOT_TEXT, Sheet, read_bytes
 from backends.tables.table import Table
 from policies.errors import InputError
 
-_DELIMITERS = ",;\t|"
-_LINES_TO_SEARCH_FOR_HEADER = 50
-_ASIDE = re.compile(r"^(#|//|```).*", re.MULTILINE)  # a comment, or the fence of pasted code
-_JSON_START = re.compile(r"\s*(\{|\[\s*[{\]])")
 _BETWEEN_OBJECTS = re.compile(r"[\s,]*")
 
 
 def read_table(path: Path, layouts: Sequence[Layout]) -> Table:
     """Read the file as the layout that its columns fit. The file's name plays no part."""
     text = _read_text(path)
-    if not text.strip():
-        raise InputError(f"{path}:1: the file is empty")
-    bare = _ASIDE.sub("", text)
-    return _read_json(path, bare, layouts) if _JSON_START.match(bare) else _read_csv(path, text, layouts)
+    bare = ASIDE.sub("", text)
+    return _read_json(path, bare, layouts) if JSON_START.match(bare) else _read_csv(path, text, layouts)
 
 
 def _read_text(path: Path) -> str:
-    try:
-        data = path.read_bytes()
-    except OSError as error:
-        raise InputError(f"{path}: the file cannot be read ({error.strerror})") from None
+    data = read_bytes(path)
     try:
         text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
-        raise InputError(
-            f"{path}:{line}: this is not UTF-8 or UTF-16 text; unpack it, or save it as UTF-8 CSV"
-        ) from None
+        raise InputError(f"{path}:{line}: {NOT_TEXT}") from None
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def _read_csv(path: Path, text: str, layouts: Sequence[Layout]) -> Table:
-    lines = io.StringIO(text)
-    top = list(islice(lines, _LINES_TO_SEARCH_FOR_HEADER))
-    header_line, delimiter, headings = _find_header(top, layouts)
-    layout, positions = _recognise(f"{path}:{header_line}", headings, layouts)
-    table = Table(path, layout, list(positions), decimal_mark="," if delimiter == ";" else ".")
+    sheet = Sheet(path, io.StringIO(text), lambda cells: nearest_layout(cells, layouts)[1])
+    layout, positions = _recognise(f"{path}:{sheet.header_line}", sheet.headings, layouts)
+    table = Table(path, layout, list(positions), sheet.decimal_mark)
     fewest_cells = max(positions[column] for column in layout.required) + 1
-    lines.seek(sum(map(len, top[:header_line])))
-    rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-    next_line = header_line + 1
-    try:
-        for cells in rows:
-            line, next_line = next_line, header_line + rows.line_num + 1
-            if (
-                cells == headings
-                or not "".join(cells).strip()
-                or (len(cells) == 1 and _ASIDE.match(cells[0]))
-            ):
-                continue
-            if len(cells) < fewest_cells or "".join(cells[len(headings) :]).strip():
-                raise InputError(
-                    f"{path}:{line}: the row has {len(cells)} cell(s) and the header {len(headings)}; "
-                    f"complete or remove the row, or quote a value that holds {delimiter!r}"
-                )
-            # An unclosed quote would otherwise swallow the rest of the file without a word.
-            if next_line - line > 1 and any(
-                "\n" in cells[at].strip() for at in positions.values() if at < len(cells)
-            ):
-                raise InputError(f"{path}:{line}: a value runs over several lines; close its quote")
-            table.add_row(line, [cells[at] if at < len(cells) else "" for at in positions.values()])
-    except csv.Error as error:
-        raise InputError(f"{path}:{next_line}: {error}; look for a quote that is not closed") from None
+    for row in sheet.rows():
+        if len(row.cells) < fewest_cells or "".join(row.cells[len(sheet.headings) :]).strip():
+            raise sheet.misfit(row)
+        cells = [row.cells[at] if at < len(row.cells) else "" for at in positions.values()]
+        # An unclosed quote would otherwise swallow the rest of the file without a word.
+        if row.spans_lines and any("\n" in cell.strip() for cell in cells):
+            raise sheet.open_quote(row)
+        table.add_row(row.line, cells)
     return table
-
-
-def _find_header(top: Sequence[str], layouts: Sequence[Layout]) -> tuple[int, str, list[str]]:
-    """The line number, delimiter and cells of the first line that looks most like a header."""
-    candidates = [
-        (
-            number,
-            delimiter,
-            next(csv.reader([line[: csv.field_size_limit()]], delimiter=delimiter, skipinitialspace=True)),
-        )
-        for number, line in enumerate(top, 1)
-        for delimiter in _DELIMITERS
-    ]
-    return max(candidates, key=lambda candidate: nearest_layout(candidate[2], layouts)[1])
 
 
 def _recognise(

@@ -7,13 +7,12 @@ from decimal import Decimal
 from itertools import compress
 from pathlib import Path
 
-from backends.tables.cells import CellError
+from backends.tables.cells import CellError, cell_error
 from backends.tables.layout import Layout
 from backends.tables.numbers import parse_numbers
 from backends.tables.times import parse_times
 from policies.errors import InputError
 
-_MAX_QUOTED_LENGTH = 40
 _MAX_PLAIN_DIGITS = 18
 _TRUTHS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
@@ -68,15 +67,14 @@ class Table:
 
     def error(self, row: int, column: str, cause: str) -> InputError:
         """`cause` continues a sentence that starts with the cell's value."""
-        cell = self.texts(column)[row]
-        shown = cell if len(cell) <= _MAX_QUOTED_LENGTH else cell[:_MAX_QUOTED_LENGTH] + "..."
-        problem = f"{shown!r} {cause}" if cell else "has no value; fill it in, or remove the row"
-        return InputError(f"{self.path}:{self.lines[row]}: {column}: {problem}")
+        return cell_error(self.path, self.lines[row], column, self.texts(column)[row], cause)
 
     def _numbers(self, column: str, whole: bool) -> list[Decimal]:
         others = (cell for other in self._columns if other != column for cell in self.texts(other))
         with self._locating(column):
-            return parse_numbers(self.texts(column), self._decimal_mark, others, whole)
+            # 1.500 is one and a half in a file of commas. A count is seldom written 2.000 to mean two.
+            cells = self.texts(column)
+            return parse_numbers(cells, self._decimal_mark, others, whole=whole, trust_mark=not whole)
 
     @contextmanager
     def _locating(self, column: str) -> Iterator[None]:

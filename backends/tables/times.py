@@ -14,15 +14,20 @@ _FIX = "write it as 2026-01-31 14:05:09"
 
 def parse_times(cells: Sequence[str]) -> list[datetime]:
     """In a column with no offsets, times are in UTC."""
-    try:
-        times = [datetime.fromisoformat(cell) for cell in cells]
-    except ValueError:
-        day_first = _is_day_first(cells)
-        times = [_parse_spelling(row, cell, day_first) for row, cell in enumerate(cells)]
+    times = parse_written_times(cells)
     zoneless = [row for row, time in enumerate(times) if time.tzinfo is None]
     if 0 < len(zoneless) < len(times):
         raise CellError(zoneless[0], "has no UTC offset, though other rows do; add it")
     return [time.replace(tzinfo=UTC) for time in times] if zoneless else times
+
+
+def parse_written_times(cells: Sequence[str]) -> list[datetime]:
+    """Each has a zone only if its cell does."""
+    try:
+        return [datetime.fromisoformat(cell) for cell in cells]
+    except ValueError:
+        day_first = _is_day_first(cells)
+        return [_parse_spelling(row, cell, day_first) for row, cell in enumerate(cells)]
 
 
 def _is_day_first(cells: Sequence[str]) -> bool:

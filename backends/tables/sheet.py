@@ -1,0 +1,87 @@
+"""A CSV file as people save it: whatever stands above the header, the header, and the rows below."""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain, islice
+from pathlib import Path
+from typing import NamedTuple
+
+from policies.errors import InputError
+
+ASIDE = re.compile(r"^(#|//|```).*", re.MULTILINE)  # a comment, or the fence of pasted code
+JSON_START = re.compile(r"\s*(\{|\[\s*[{\]])")
+NOT_TEXT = "this is not UTF-8 or UTF-16 text; unpack it, or save it as UTF-8 CSV"
+
+_DELIMITERS = ",;\t|"
+_LINES_TO_SEARCH_FOR_HEADER = 50
+
+
+class SheetRow(NamedTuple):
+    line: int
+    cells: list[str]
+    spans_lines: bool
+
+
+class Sheet:
+    """The header is the first line that `likeness` scores highest. The rows can be read once."""
+
+    def __init__(self, path: Path, lines: Iterator[str], likeness: Callable[[Sequence[str]], int]) -> None:
+        self.path = path
+        self.top = list(islice(lines, _LINES_TO_SEARCH_FOR_HEADER))
+        self._rest = lines
+        if not "".join(self.top).strip():
+            raise InputError(f"{path}:1: the file is empty")
+        candidates = [
+            (number, delimiter, split_line(line, delimiter))
+            for number, line in enumerate(self.top, 1)
+            for delimiter in _DELIMITERS
+        ]
+        self.header_line, self.delimiter, self.headings = max(candidates, key=lambda each: likeness(each[2]))
+        if len(self.headings) == 1:
+            self.delimiter = "\t"  # nothing is delimited, so the comma in 12,345.67 is the number's
+        self.decimal_mark = "," if self.delimiter == ";" else "."
+
+    def rows(self) -> Iterator[SheetRow]:
+        """Leaves out blank rows, comments and repeats of the header."""
+        lines = chain(self.top[self.header_line :], self._rest)
+        rows = csv.reader(lines, delimiter=self.delimiter, skipinitialspace=True)
+        next_line = self.header_line + 1
+        try:
+            for cells in rows:
+                line, next_line = next_line, self.header_line + rows.line_num + 1
+                is_aside = len(cells) == 1 and ASIDE.match(cells[0])
+                if cells != self.headings and any(map(str.strip, cells)) and not is_aside:
+                    yield SheetRow(line, cells, next_line - line > 1)
+        except csv.Error as error:
+            raise InputError(
+                f"{self.path}:{next_line}: {error}; look for a quote that is not closed"
+            ) from None
+
+    def misfit(self, row: SheetRow) -> InputError:
+        return InputError(
+            f"{self.path}:{row.line}: the row has {len(row.cells)} cell(s) and the header "
+            f"{len(self.headings)}; complete or remove the row, "
+            f"or quote a value that holds {self.delimiter!r}"
+        )
+
+    def open_quote(self, row: SheetRow) -> InputError:
+        return InputError(f"{self.path}:{row.line}: a value runs over several lines; close its quote")
+
+
+def read_bytes(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise InputError(f"{path}: the file cannot be read ({error.strerror})") from None
+
+
+def lenient_lines(data: bytes) -> Iterator[str]:
+    """Decoded a line at a time. Bytes of another encoding, such as Windows-1252's accents, become U+FFFD."""
+    return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), errors="replace")
+
+
+def split_line(line: str, delimiter: str) -> list[str]:
+    return next(csv.reader([line[: csv.field_size_limit()]], delimiter=delimiter, skipinitialspace=True))

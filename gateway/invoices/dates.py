@@ -1,0 +1,68 @@
+"""An invoice's dates. They are read together, so that any of them can settle the order of day and month."""
+
+import re
+from collections.abc import Iterable
+from datetime import date, datetime
+from pathlib import Path
+from typing import NamedTuple
+
+from backends.tables.cells import CellError, cell_error
+from backends.tables.times import parse_written_times
+
+MONTH_NAMES = (
+    "January February March April May June July August September October November December".split()  # noqa: SIM905
+)
+
+_NAME = "|".join(f"{name[:3]}(?:{name[3:]})?" for name in MONTH_NAMES) + "|Sept"
+_NAMED_MONTH = re.compile(rf"({_NAME})\.?(?:[ ,/-]+(\d{{4}})|[-'](\d\d))?", re.I)
+_MONTH_IN_TEXT = re.compile(rf"(?<!\d )\b({_NAME})\.? (20\d\d)\b", re.I)
+_YEAR_MONTH = re.compile(r"(20\d\d)[./-]?(0[1-9]|1[0-2])")
+_RANGE = re.compile(r"\s+(?:-|to|through)\s+|\s*[\u2013\u2014]\s*")
+_YEAR = re.compile(r"\b\d{4}\b")
+_YEARS = range(1970, 6000)
+
+
+class DateCell(NamedTuple):
+    line: int
+    column: str
+    text: str
+
+
+def read_dates(path: Path, cells: Iterable[DateCell], year: int) -> dict[str, list[datetime]]:
+    """By each cell's text: its time, or the two ends of its range. A month with no year is in `year`."""
+    parts = [(cell, part) for cell in cells for part in _parts(cell.text, year)]
+    try:
+        times = parse_written_times([part for _, part in parts])
+        for index, time in enumerate(times):
+            if time.year not in _YEARS:
+                raise CellError(index, "is not in a year that can be billed; write it as 2026-01-31")
+    except CellError as error:
+        raise cell_error(path, *parts[error.row][0], str(error)) from None
+    found: dict[DateCell, list[datetime]] = {}
+    for (cell, _), time in zip(parts, times, strict=True):
+        found.setdefault(cell, []).append(time)
+    return {cell.text: ends for cell, ends in found.items()}
+
+
+def months_named_in(text: str) -> set[date]:
+    """Such as `November 2026`, but not the day `3 December 2026`."""
+    return {date(int(year), _month_number(name), 1) for name, year in _MONTH_IN_TEXT.findall(text)}
+
+
+def month_name(month: date) -> str:
+    return f"{MONTH_NAMES[month.month - 1]} {month.year}"
+
+
+def _parts(text: str, year: int) -> list[str]:
+    if match := _YEAR_MONTH.fullmatch(text):
+        return [f"{match[1]}-{match[2]}-01"]
+    if match := _NAMED_MONTH.fullmatch(text):
+        return [f"{match[2] or (f'20{match[3]}' if match[3] else year)}-{_month_number(match[1]):02}-01"]
+    parts = _RANGE.split(text, maxsplit=1)
+    if len(parts) == 2 and not _YEAR.search(parts[0]) and (last_year := _YEAR.search(parts[1])):
+        parts[0] += f" {last_year[0]}"  # Nov 1 - Nov 30, 2026
+    return parts
+
+
+def _month_number(name: str) -> int:
+    return [each[:3].casefold() for each in MONTH_NAMES].index(name[:3].casefold()) + 1

@@ -1,0 +1,85 @@
+"""What a row's words say: its label, the resources that it may name, and whether it is a total."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from enum import Enum, auto
+from typing import NamedTuple
+
+from backends.tables.amounts import looks_like_amount, other_currency, without_currency
+
+DATE_LIKE = re.compile(r"(\d{4}[./-]\d\d?([./-]\d\d?)?|\d\d?[./-]\d\d?[./-](\d\d){1,2})([ T]\d.*)?")
+
+_TOTAL = (
+    r"(grand |invoice |statement |filtered )?totals?( (amount|costs?|charges))?( (due|payable|to pay))?"
+    r"( (incl|including|with|after) (tax|taxes|vat))?|(amount|balance) (due|payable)|sum|summe"
+    r"|gesamt(betrag|summe)?|total ttc"
+)
+_SUBTOTAL = r"sub ?totals?|zwischensumme|sous total|total ht|total (excl|excluding|before) (tax|taxes|vat)"
+_IS_TOTAL, _IS_SUBTOTAL = re.compile(_TOTAL), re.compile(_SUBTOTAL)
+_MENTIONS_TOTAL = re.compile(r"^(sub ?|grand )?total\b|\b(sub ?)?total$|^summe\b")
+_SUMMED_EXTRA = re.compile(r"total (tax|taxes|vat|discounts?|credits?)|(tax|vat|discount|credit) total")
+_PUNCTUATION = re.compile(r"[\W_]+")
+
+
+class Kind(Enum):
+    CHARGE = auto()
+    TOTAL = auto()
+    SUBTOTAL = auto()
+    CHARGE_OR_SUBTOTAL = auto()  # such as `tpu-a,Total for November`; the arithmetic decides
+    UNLABELLED = auto()
+
+
+class Description(NamedTuple):
+    label: str
+    names: tuple[str, ...]
+    kind: Kind
+    currency: str | None  # a cell that is nothing but the mark of another currency
+
+
+def describe(labelling: Sequence[str], naming: Sequence[str] = (), hand_made: bool = True) -> Description:
+    cells = [" ".join(cell.split()) for cell in labelling if cell.strip()]
+    cells = [cell for cell in cells if not looks_like_amount(cell)]
+    marks = [cell for cell in cells if not without_currency(cell)]
+    texts = [cell for cell in cells if cell not in marks]
+    words = [cell for cell in texts if not DATE_LIKE.fullmatch(cell)]
+    names = dict.fromkeys(name for cell in (*words, *naming) for name in _names_in(cell.strip()) if name)
+    kind = _kind(words, hand_made) if texts else Kind.UNLABELLED
+    currency = next(filter(None, map(other_currency, marks)), None)
+    return Description(" / ".join(dict.fromkeys(words or texts)), tuple(names), kind, currency)
+
+
+def total_kind(text: str) -> Kind:
+    words = _PUNCTUATION.sub(" ", without_currency(text)).casefold().strip()
+    if _IS_TOTAL.fullmatch(words):
+        return Kind.TOTAL
+    if _IS_SUBTOTAL.fullmatch(words):
+        return Kind.SUBTOTAL
+    is_name = " " not in text  # such as total-gpu
+    if _MENTIONS_TOTAL.search(words) and not is_name and not _SUMMED_EXTRA.fullmatch(words):
+        return Kind.CHARGE_OR_SUBTOTAL
+    return Kind.CHARGE
+
+
+def _kind(words: Sequence[str], hand_made: bool) -> Kind:
+    kinds = set(map(total_kind, words))
+    if Kind.TOTAL in kinds:
+        return Kind.TOTAL if len(words) == 1 or not hand_made else Kind.SUBTOTAL
+    if Kind.SUBTOTAL in kinds:
+        return Kind.SUBTOTAL
+    if Kind.CHARGE_OR_SUBTOTAL in kinds and hand_made:
+        return Kind.SUBTOTAL if len(words) == 1 else Kind.CHARGE_OR_SUBTOTAL
+    return Kind.CHARGE
+
+
+def _names_in(cell: str) -> Iterator[str]:
+    """The values of tags; or else the cell, and the last part of a resource's path."""
+    if cell.startswith(("{", '"')):
+        try:
+            tags = json.loads(cell if cell[0] == "{" else f"{{{cell}}}")  # Azure may leave the braces out
+        except (ValueError, RecursionError):
+            tags = {}
+        yield from (value for value in tags.values() if isinstance(value, str))
+    else:
+        yield cell
+        yield cell.rpartition("/")[2]

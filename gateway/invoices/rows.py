@@ -1,0 +1,144 @@
+"""The rows below the header, each with its description and, if it has one, its exact amount."""
+
+import re
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from decimal import MAX_PREC, Context, Decimal
+from functools import lru_cache, reduce
+from operator import itemgetter
+
+from backends.tables.amounts import looks_like_amount, parse_amounts
+from backends.tables.cells import CellError, cell_error
+from backends.tables.sheet import Sheet, SheetRow
+from gateway.invoices.columns import Columns
+from gateway.invoices.descriptions import Description, Kind, describe
+
+EXACT = Context(prec=MAX_PREC)
+
+_CACHED_DESCRIPTIONS = 1 << 16
+_ROWS_KEPT_AS_EVIDENCE = 200
+_SPLIT_NUMBER = re.compile(r"[-($]*\d{1,3},(\d{3}(\.\d+)?|\d\d)\)?")
+_FREE_TEXT = re.compile(r"notes?|comments?|remarks?|memo|description|details?|backend|item|currency|")
+_PROSE = re.compile(r"[^\W\d]{2}.* .*[^\W\d]{2}")
+
+
+@dataclass(slots=True)
+class Row:
+    line: int
+    description: Description
+    written: str  # the amount's cell
+    cells: dict[int, str]  # the other cells that were asked for, by position; shared between rows
+    usd: Decimal = Decimal(0)
+
+
+@dataclass
+class Body:
+    rows: list[Row]  # with an amount
+    gaps: list[Row]  # without one, though they may need one
+    remarks: list[Row]  # text below the table
+
+
+def exact_sum(rows: Iterable[Row]) -> Decimal:
+    return reduce(EXACT.add, (row.usd for row in rows), Decimal(0))
+
+
+def dollars(usd: Decimal) -> str:
+    """For messages: to the cent, unless that would hide all of it."""
+    shown = f"{abs(usd):,.2f}" if abs(usd) >= Decimal("0.005") or not usd else f"{abs(usd):.9f}".rstrip("0")
+    return f"{'-' if usd < 0 else ''}${shown}"
+
+
+def read_body(sheet: Sheet, columns: Columns, wanted: Sequence[int]) -> Body:
+    width = len(columns.headings)
+    labelling, naming, others = _picker(columns.labelling()), _picker(columns.naming()), _picker(wanted)
+    described = lru_cache(_CACHED_DESCRIPTIONS)(describe)
+    by_position = lru_cache(_CACHED_DESCRIPTIONS)(
+        lambda cells: dict(zip(wanted, map(str.strip, cells), strict=True))
+    )
+    rows: list[Row] = []
+    evidence: list[str] = []
+    overlong: SheetRow | None = None
+    widths: set[int] = set()
+    for found in sheet.rows():
+        cells = found.cells
+        if len(cells) < width:
+            cells = cells + [""] * (width - len(cells))
+        written = cells[columns.amount].strip()
+        if not written and columns.amount_if_blank is not None:
+            written = cells[columns.amount_if_blank].strip()
+        _check_shape(sheet, columns, found)
+        if written:
+            widths.add(len(found.cells))
+            overlong = overlong or (found if len(cells) > width and looks_like_amount(written) else None)
+        description = described(labelling(cells), naming(cells), columns.export is None)
+        if columns.export and description.kind is Kind.UNLABELLED:
+            # A footer's label may stand in any column.
+            rest = [cell for at, cell in enumerate(cells) if at != columns.amount]
+            description = describe(rest, hand_made=sum(map(bool, rest)) <= 3)
+        if len(rows) < _ROWS_KEPT_AS_EVIDENCE:
+            evidence += cells
+        rows.append(Row(found.line, description, written, by_position(others(cells))))
+    # A stray delimiter pushes cells to the right, which goes unseen when the last of them is blank.
+    if overlong and len(widths) > 1 and any(columns.headings[columns.amount + 1 :]):
+        raise sheet.misfit(overlong)
+    body = _set_apart(rows)
+    try:
+        amounts = parse_amounts([row.written for row in body.rows], sheet.decimal_mark, evidence)
+    except CellError as error:
+        row = body.rows[error.row]
+        raise cell_error(
+            sheet.path, row.line, columns.headings[columns.amount], row.written, str(error)
+        ) from None
+    for row, usd in zip(body.rows, amounts, strict=True):
+        row.usd = usd
+    return body
+
+
+def _check_shape(sheet: Sheet, columns: Columns, row: SheetRow) -> None:
+    cells, at = row.cells, columns.amount
+    # An unclosed quote swallows the rows below it, with their delimiters.
+    if row.spans_lines and any(
+        "\n" in cell.strip() and cell.partition("\n")[2].count(sheet.delimiter) >= at for cell in cells
+    ):
+        raise sheet.open_quote(row)
+    if columns.export and len(cells) == len(columns.headings):
+        return
+    named = max(position for position, heading in enumerate(columns.headings) if heading) + 1
+    if "".join(cells[len(columns.headings) :]).strip() and any(map(looks_like_amount, cells[at:])):
+        raise sheet.misfit(row)
+    if columns.export and at < len(cells) < named and all(cells[:2]):  # an export that was cut short
+        raise sheet.misfit(row)
+    if sheet.delimiter == "," and at + 1 < min(len(cells), len(columns.keys)):
+        joined = f"{cells[at]},{cells[at + 1]}"
+        if _SPLIT_NUMBER.fullmatch(joined) and _FREE_TEXT.fullmatch(columns.keys[at + 1]):
+            cause = "may be one amount that its comma has split; put it in quotes, or write it like 1234.56"
+            raise cell_error(sheet.path, row.line, columns.headings[at], joined, cause)
+
+
+def _set_apart(rows: list[Row]) -> Body:
+    end = len(rows)
+    while end and not looks_like_amount(rows[end - 1].written) and rows[end - 1].written.strip("$ ") != "-":
+        end -= 1
+    below_total = end > 0 and rows[end - 1].description.kind is Kind.TOTAL
+    table = rows[:end]
+    remarks: list[Row] = []
+    for above, row in enumerate(rows[end:], end - 1):
+        apart = bool(remarks) or (above >= 0 and row.line > rows[above].line + 1)
+        (remarks if below_total or _is_remark(row, apart) else table).append(row)
+    return Body([row for row in table if row.written], [row for row in table if not row.written], remarks)
+
+
+def _is_remark(row: Row, apart: bool) -> bool:
+    """`Payment is due in 30 days` is one. `gpu-a,` and `gpu-a,TBD` are charges that lack their amount."""
+    label = row.description.label
+    if row.description.kind is Kind.TOTAL:
+        return False
+    if row.written:
+        return _PROSE.search(row.written) is not None and (apart or " " in label or not label)
+    return (" " in label and apart) or (label.count(" ") >= 2 and " / " not in label)
+
+
+def _picker(positions: Sequence[int]) -> Callable[[list[str]], tuple[str, ...]]:
+    if len(positions) > 1:
+        return itemgetter(*positions)
+    return lambda cells: tuple(cells[at] for at in positions)
