@@ -1,28 +1,43 @@
-"""Charts as SVG to put inside a page. The same data gives the same bytes, and labels stay plain text."""
+"""Charts as SVG, to put inside a page. The same data gives the same bytes, and labels stay plain text."""
 
 import io
+import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from itertools import cycle
-from typing import Any
+from html import escape
+from itertools import accumulate, cycle
+from typing import Any, NamedTuple
 
 from matplotlib import rc, style
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, NullFormatter, PercentFormatter
 
+from gateway.reports.page import Html, printable
+
 Series = tuple[Sequence[float], Sequence[float]]
 Mark = tuple[str, float]  # a label, and where its line is drawn
+Part = tuple[str, Sequence[float]]  # a label, and its value at each place
+
+
+class Step(NamedTuple):
+    label: str
+    amount: float
+    caption: str
+
 
 # Okabe and Ito's palette, which readers with any colour vision can tell apart.
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#999999", "#f0e442")
 
-_INK, _FAINT = "#475467", "#e4e7ec"
+_INK, _FAINT, _GREY = "#475467", "#e4e7ec", "#c0c6d0"
+_RISE, _FALL = COLOURS[5], COLOURS[2]
 _WIDTH_INCHES = 9.0
 _MAX_LABEL_LENGTH = 28
+_MAX_COLUMN_LABELS = 11
+_DRAWING = threading.Lock()  # matplotlib's style is global
 
 
-def bars(values: Mapping[str, float], captions: Sequence[str], axis_label: str, mark: Mark) -> str:
+def bars(values: Mapping[str, float], captions: Sequence[str], axis_label: str, mark: Mark) -> Html:
     def draw(axes: Axes) -> None:
         drawn = axes.barh(range(len(values)), list(values.values()), 0.62, color=COLOURS)
         for caption in axes.bar_label(drawn, captions, padding=4):
@@ -34,7 +49,7 @@ def bars(values: Mapping[str, float], captions: Sequence[str], axis_label: str, 
     return _svg(axis_label, 0.9 + 0.32 * len(values), [mark[0]], draw)
 
 
-def stacked_shares(rows: Sequence[str], parts: Mapping[str, Sequence[float]], axis_label: str) -> str:
+def stacked_shares(rows: Sequence[str], parts: Mapping[str, Sequence[float]], axis_label: str) -> Html:
     """Each part has a share, from 0 to 1, of each row."""
 
     def draw(axes: Axes) -> None:
@@ -51,7 +66,7 @@ def stacked_shares(rows: Sequence[str], parts: Mapping[str, Sequence[float]], ax
 
 def share_lines(
     series: Mapping[str, Series], x_label: str, y_label: str, mark: Mark, log_x: bool = False
-) -> str:
+) -> Html:
     """Lines whose heights are shares, from 0 to 1."""
 
     def draw(axes: Axes) -> None:
@@ -69,6 +84,63 @@ def share_lines(
     return _svg(y_label, 3.0, [*series, mark[0]], draw)
 
 
+def stacked_columns(
+    columns: Sequence[str],
+    parts: Sequence[Part],
+    rest: Part | None,
+    name: str,
+    tick_text: Callable[[float], str],
+) -> Html:
+    """Each part has a height in each column. `rest` goes on top, in grey."""
+    layers = [*zip(parts, cycle(COLOURS)), *([(rest, _GREY)] if rest else [])]
+
+    def draw(axes: Axes) -> None:
+        above, below = [0.0] * len(columns), [0.0] * len(columns)
+        for (_, heights), colour in layers:
+            bottoms = []
+            for at, height in enumerate(heights):
+                stack = above if height >= 0 else below
+                bottoms.append(stack[at])
+                stack[at] += height
+            axes.bar(range(len(columns)), heights, 0.78, bottom=bottoms, color=colour)
+        step = -(-len(columns) // _MAX_COLUMN_LABELS)
+        axes.set_xticks(range(0, len(columns), step), columns[::step])
+        margin = max(0.7, (8 - len(columns)) / 2)  # or a lone column would fill the chart
+        axes.set(xlim=(-margin, len(columns) - 1 + margin), ylim=(1.05 * min(below), 1.05 * max(above) or 1))
+        _label_heights(axes, tick_text)
+
+    return _svg(name, 2.8, [label for (label, _), _ in layers], draw)
+
+
+def waterfall(
+    start: Step, changes: Sequence[Step], end: Step, name: str, tick_text: Callable[[float], str]
+) -> Html:
+    """From one total to another, by changes that float between them."""
+    steps = [start, *changes, end]
+    levels = list(accumulate(step.amount for step in steps[:-1]))
+
+    def draw(axes: Axes) -> None:
+        colours = [_GREY, *(_RISE if step.amount > 0 else _FALL for step in changes), COLOURS[0]]
+        heights, bottoms = [step.amount for step in steps], [0, *levels[:-1], 0]
+        axes.bar(range(len(steps)), heights, 0.62, bottom=bottoms, color=colours)
+        joins = range(len(levels))
+        axes.hlines(levels, [at - 0.31 for at in joins], [at + 1.31 for at in joins], _INK, linewidth=0.6)
+        for at, (step, bottom) in enumerate(zip(steps, bottoms, strict=True)):
+            top = max(bottom, bottom + step.amount)
+            axes.annotate(step.caption, (at, top), (0, 4), textcoords="offset points", ha="center")
+        axes.set_xticks(range(len(steps)), [step.label for step in steps])
+        axes.set_ylim(1.1 * min(0, *levels), 1.14 * max(0, *levels) or 1)
+        _label_heights(axes, tick_text)
+
+    return _svg(name, 2.7, [], draw)
+
+
+def _label_heights(axes: Axes, tick_text: Callable[[float], str]) -> None:
+    axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: tick_text(value)))
+    axes.locator_params("y", nbins=5, steps=[1, 2, 5, 10])
+    axes.grid(False, axis="x")
+
+
 def _name_rows(axes: Axes, names: Sequence[str]) -> None:
     axes.set_yticks(range(len(names)), [_shortened(name) for name in names])
     axes.set_ylim(len(names) - 0.4, -0.6)
@@ -77,12 +149,12 @@ def _name_rows(axes: Axes, names: Sequence[str]) -> None:
 
 def _shortened(label: str) -> str:
     """From the middle, since generated names differ at their ends."""
-    half = _MAX_LABEL_LENGTH // 2
+    label, half = printable(label), _MAX_LABEL_LENGTH // 2
     return label if len(label) <= _MAX_LABEL_LENGTH else f"{label[:half]}…{label[-half:]}"
 
 
-def _svg(name: str, height_inches: float, legend: Sequence[str], draw: Callable[[Axes], None]) -> str:
-    with style.context("default"), warnings.catch_warnings():
+def _svg(name: str, height_inches: float, legend: Sequence[str], draw: Callable[[Axes], None]) -> Html:
+    with _DRAWING, style.context("default"), warnings.catch_warnings():
         _set_style(name)
         warnings.filterwarnings(
             "ignore", "Glyph .* missing"
@@ -92,11 +164,12 @@ def _svg(name: str, height_inches: float, legend: Sequence[str], draw: Callable[
         draw(axes)
         handles: list[Any] = [*axes.lines] or [*axes.containers]
         # Listed here, or a name that starts with an underscore would be dropped.
-        figure.legend(handles, [_shortened(label) for label in legend], loc="outside right upper")
+        if legend:
+            figure.legend(handles, [_shortened(label) for label in legend], loc="outside right upper")
         text = io.StringIO()
         figure.savefig(text, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
     svg = text.getvalue()
-    return svg[svg.index("<svg") :]
+    return Html(f'<figure aria-label="{escape(printable(name))}">{svg[svg.index("<svg") :]}</figure>\n')
 
 
 def _set_style(chart_name: str) -> None:

@@ -32,13 +32,13 @@ def report_page(report: Data, trials: Sequence[Trial], trace_names: Sequence[str
         "Farebox simulation",
         [f"Traces: {', '.join(trace_names)}", *introduction(report)],
         (
-            page.section(title, figures.get(key, []), headings, rows, notes)
+            page.section(title, *figures.get(key, []), page.table(headings, rows), page.notes(notes))
             for key, (title, headings, rows, notes) in sections(report).items()
         ),
     )
 
 
-def _headline_chart(report: Data) -> str:
+def _headline_chart(report: Data) -> page.Html:
     if report["at_capacity"]:
         rates = {each["policy"]: each["requests_per_s"] for each in report["results"]}
         bound = ("fluid bound", report["fluid_bound"]["requests_per_s"])
@@ -48,7 +48,7 @@ def _headline_chart(report: Data) -> str:
     return charts.bars(percents, captions, "percent on time", (_GOAL[0], ON_TIME_PERCENT))
 
 
-def _backend_chart(results: Sequence[Data]) -> str:
+def _backend_chart(results: Sequence[Data]) -> page.Html:
     names = [row["backend"] for row in results[0]["by_backend"]]
     own_colours = len(names) if len(names) <= len(charts.COLOURS) else len(charts.COLOURS) - 1
     parts: dict[str, list[float]] = {}
