@@ -1,12 +1,21 @@
 """What the commands that read the ledger share."""
 
-import sys
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from farebox.output import printable
+from farebox.progress import note
+from gateway.text import printable
+
+if TYPE_CHECKING:
+    from gateway.config.chargeback import LedgerConfig
+    from gateway.overhead import Spread
+
+
+def _as_text(written: str | None) -> str | None:
+    return written and printable(written)
+
 
 MonthOption = Annotated[str | None, typer.Option("--month", metavar="YYYY-MM", help="One calendar month.")]
 SinceOption = Annotated[
@@ -16,17 +25,40 @@ UntilOption = Annotated[
     str | None, typer.Option("--until", metavar="TIME", help="Up to, but not including, this date or time.")
 ]
 ZoneOption = Annotated[
-    str, typer.Option("--tz", metavar="ZONE", help="The time zone of days, months and times with no offset.")
+    str | None,
+    typer.Option(
+        "--tz",
+        metavar="ZONE",
+        help="The zone of days, months and times with no offset.  [default: `chargeback.tz`]",
+    ),
+]
+OverheadOption = Annotated[
+    str | None,
+    typer.Option(
+        metavar="RULE", help="Who bears overhead: lines, usage or shares.  [default: `chargeback.overhead`]"
+    ),
+]
+NoteOption = Annotated[
+    str | None, typer.Option("--note", metavar="TEXT", callback=_as_text, help="Kept with it in the ledger.")
 ]
 TenantOption = Annotated[str | None, typer.Option("--tenant", metavar="NAME", help="Only this tenant.")]
 
 
-def find_data_dir(config: Path | None) -> Path:
-    """Says so if it holds no ledger, since an empty result could otherwise pass for no spend."""
-    from gateway.config.loader import load_data_dir
+def find_ledger(config: Path | None, *, quiet: bool = False) -> "LedgerConfig":
+    """Says so if there is no ledger yet, since an empty result could otherwise pass for no spend."""
+    from gateway.config.loader import load_ledger_config
     from gateway.ledger.catch_up import has_ledger
 
-    data_dir = load_data_dir(config)
-    if not has_ledger(data_dir):
-        print(printable(f"farebox: there is no ledger in {data_dir} yet"), file=sys.stderr)
-    return data_dir
+    ledger = load_ledger_config(config)
+    if not (quiet or has_ledger(ledger.data_dir)):
+        note(f"there is no ledger in {ledger.data_dir} yet")
+    return ledger
+
+
+def find_spread(config: Path | None, ledger: "LedgerConfig", override: str | None) -> "Spread":
+    from gateway.config.loader import load_cost_centres
+    from gateway.overhead import spread_of
+
+    return spread_of(
+        ledger.chargeback, load_cost_centres(config) if ledger.chargeback.shares else {}, override
+    )

@@ -1,13 +1,14 @@
 """Printing data as a table, JSON or CSV. Rows are streamed, and users' text stays text."""
 
-import csv
 import json
-import re
 import sys
 import unicodedata
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import chain, islice
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+
+from farebox.options import Format
+from gateway.text import NUMBER, printable, write_csv
 
 if TYPE_CHECKING:
     from gateway.reports.wording import Block
@@ -15,8 +16,6 @@ if TYPE_CHECKING:
 Row = Mapping[str, object]
 
 _ROWS_TO_MEASURE = 1000
-_NUMBER = re.compile(r"-?\$?\d[\d,]*(\.\d+)?%?")
-_FORMULA_STARTS = ("=", "+", "-", "@")
 
 
 def print_json(data: object) -> None:
@@ -38,10 +37,19 @@ def print_json_lines(rows: Iterable[Row]) -> None:
 
 
 def print_csv(columns: Sequence[str], rows: Iterable[Row]) -> None:
-    """Print the named keys of each row. A missing or null value is an empty cell."""
-    writer = csv.writer(sys.stdout, lineterminator="\n")
-    writer.writerow(columns)
-    writer.writerows([_csv_cell(row.get(column)) for column in columns] for row in rows)
+    write_csv(sys.stdout, columns, rows)
+
+
+def print_record(
+    record: dict[str, Any], output_format: Format, describe: Callable[[dict[str, Any]], Iterable["Block"]]
+) -> None:
+    """Print one nested object. As CSV, it has a row for each leaf."""
+    if output_format is Format.json:
+        print_json(record)
+    elif output_format is Format.csv:
+        print_csv(("field", "value"), ({"field": field, "value": value} for field, value in flatten(record)))
+    else:
+        print_blocks(describe(record))
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -87,13 +95,6 @@ def print_text(text: str = "") -> None:
     print(printable(text))
 
 
-def printable(text: str) -> str:
-    """Spell out control characters, so that text cannot move the cursor, start a line or change colours."""
-    if text.isprintable():
-        return text
-    return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
-
-
 def flatten(data: object, prefix: str = "") -> Iterable[tuple[str, object]]:
     """The leaves of nested JSON data, each with its dotted path."""
     if isinstance(data, dict | list):
@@ -101,16 +102,6 @@ def flatten(data: object, prefix: str = "") -> Iterable[tuple[str, object]]:
             yield from flatten(value, f"{prefix}.{key}" if prefix else str(key))
     else:
         yield prefix, data
-
-
-def _csv_cell(value: object) -> object:
-    if isinstance(value, bool):
-        return "true" if value else "false"
-    if not isinstance(value, str):
-        return value
-    text = printable(value)
-    # Spreadsheets run a cell that starts like a formula; an apostrophe makes it text.
-    return f"'{text}" if text.lstrip().startswith(_FORMULA_STARTS) and not _NUMBER.fullmatch(text) else text
 
 
 def _table_cell(value: object) -> str:
@@ -123,7 +114,7 @@ def _table_cell(value: object) -> str:
 
 def _holds_numbers(column: Sequence[str]) -> bool:
     filled = [cell.removeprefix("~") for cell in column if cell not in ("", "-")]
-    return bool(filled) and all(map(_NUMBER.fullmatch, filled))
+    return bool(filled) and all(map(NUMBER.fullmatch, filled))
 
 
 def _width(text: str) -> int:

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from farebox.output import printable
+from gateway.text import printable
 
 Progress = Callable[[float], None]  # hears the fraction done
 

@@ -112,7 +112,12 @@ def _answer(function: str, arguments: dict[str, object]) -> tuple[type[FareboxEr
     except Exception as error:  # noqa: BLE001 - logged without its message, which may hold users' text
         from gateway.ledger.log import log
 
-        log("error", "report_failed", type=type(error).__name__, stack=traceback.format_tb(error.__traceback__))
+        log(
+            "error",
+            "report_failed",
+            type=type(error).__name__,
+            stack=traceback.format_tb(error.__traceback__),
+        )
         return FareboxError, "the report failed; the gateway's log has the cause"
 
 

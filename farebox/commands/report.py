@@ -1,5 +1,7 @@
 """`farebox report`."""
 
+import io
+import sys
 from enum import StrEnum
 from typing import Annotated
 
@@ -8,44 +10,55 @@ import typer
 from farebox import output
 from farebox.ledger_options import (
     MonthOption,
+    OverheadOption,
     SinceOption,
     TenantOption,
     UntilOption,
     ZoneOption,
-    find_data_dir,
+    find_ledger,
+    find_spread,
 )
-from farebox.options import ConfigOption, Format, FormatOption
+from farebox.options import ConfigOption
+
+_BY_HELP = "tenant, cost_centre, model, backend, class, day, user or tag:NAME; several, joined by commas."
 
 
-class Grouping(StrEnum):
-    tenant = "tenant"
-    model = "model"
-    backend = "backend"
-    request_class = "class"
-    day = "day"
+class ReportFormat(StrEnum):
+    table = "table"
+    json = "json"
+    csv = "csv"
+    focus = "focus"
+    html = "html"
 
 
 def report(
-    by: Annotated[Grouping, typer.Option("--by", help="What each row is.")] = Grouping.tenant,
+    by: Annotated[list[str] | None, typer.Option("--by", metavar="KEY", help=_BY_HELP)] = None,
     month: MonthOption = None,
     since: SinceOption = None,
     until: UntilOption = None,
-    tz: ZoneOption = "UTC",
+    tz: ZoneOption = None,
     tenant: TenantOption = None,
-    output_format: FormatOption = Format.table,
+    overhead: OverheadOption = None,
+    output_format: Annotated[
+        ReportFormat,
+        typer.Option("--format", help="`focus` is FinOps CSV, and `html` a statement with charts."),
+    ] = ReportFormat.table,
     config: ConfigOption = None,
 ) -> None:
     """Show who spent what. The rows and the overhead lines add up to the bill."""
-    from gateway.reports import parse_period, spend_report
-    from gateway.reports.wording import describe_report, report_lines
+    from gateway.reports.export import write_report
+    from gateway.reports.period import parse_period
+    from gateway.reports.question import Question
+    from gateway.reports.spend import spend_reports
+    from gateway.reports.spend_wording import describe_report
 
-    period = parse_period(month=month, since=since, until=until, tz=tz)
-    spend = spend_report(find_data_dir(config), by=by.value, period=period, tenant=tenant)
-    if output_format is Format.json:
-        output.print_json(spend)
-    elif output_format is Format.csv:
-        output.print_csv([by.value, "overhead", *spend["rows_total"]], report_lines(spend))
-        for warning in spend["warnings"]:
-            typer.echo(f"farebox: {warning}", err=True)
-    else:
-        output.print_blocks(describe_report(spend))
+    ledger = find_ledger(config)
+    period = parse_period(month=month, since=since, until=until, tz=tz, default_tz=ledger.chargeback.tz)
+    question = Question(",".join(by or ["tenant"]), period, tenant, find_spread(config, ledger, overhead))
+    if output_format is ReportFormat.table:
+        output.print_blocks(describe_report(spend_reports(ledger.data_dir, question, [question.by])[0]))
+        return
+    if output_format in (ReportFormat.focus, ReportFormat.html) and isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")  # as their readers expect
+    for warning in write_report(sys.stdout, ledger.data_dir, question, output_format.value, refresh=True):
+        typer.echo(f"farebox: {warning}", err=True)

@@ -14,9 +14,10 @@ from farebox.ledger_options import (
     TenantOption,
     UntilOption,
     ZoneOption,
-    find_data_dir,
+    find_ledger,
 )
 from farebox.options import ConfigOption
+from farebox.progress import note
 
 
 class RowFormat(StrEnum):
@@ -30,13 +31,14 @@ def requests(
     month: MonthOption = None,
     since: SinceOption = None,
     until: UntilOption = None,
-    tz: ZoneOption = "UTC",
+    tz: ZoneOption = None,
     tenant: TenantOption = None,
     model: Annotated[str | None, typer.Option(metavar="NAME", help="Only this model.")] = None,
     backend: Annotated[str | None, typer.Option(metavar="NAME", help="Only those that ended here.")] = None,
     outcome: Annotated[
         str | None, typer.Option(metavar="NAME", help="Only ok, cancelled, error, rejected or interrupted.")
     ] = None,
+    tag: Annotated[str | None, typer.Option(metavar="NAME=VALUE", help="Only those with this tag.")] = None,
     newest_first: Annotated[bool, typer.Option("--newest-first", help="Start with the latest.")] = False,
     limit: Annotated[int | None, typer.Option(min=1, metavar="N", help="Stop after this many rows.")] = None,
     output_format: Annotated[
@@ -45,15 +47,17 @@ def requests(
     config: ConfigOption = None,
 ) -> None:
     """List the ledger's requests, oldest first, each with its fare and cost."""
+    from gateway.books.pruning import dropped_note
     from gateway.reports import ROW_KEYS, RowFilter, parse_period, request_rows
     from gateway.reports.wording import REQUEST_HEADINGS, request_cells
 
-    period = parse_period(month=month, since=since, until=until, tz=tz)
-    only = RowFilter(model=model, backend=backend, outcome=outcome)
-    found = request_rows(
-        find_data_dir(config), period=period, tenant=tenant, only=only, newest_first=newest_first
-    )
+    ledger = find_ledger(config)
+    period = parse_period(month=month, since=since, until=until, tz=tz, default_tz=ledger.chargeback.tz)
+    only = RowFilter(model=model, backend=backend, outcome=outcome, tag=tag)
+    found = request_rows(ledger.data_dir, period=period, tenant=tenant, only=only, newest_first=newest_first)
     first = list(islice(found, 1))  # a ledger that cannot be read fails here, before anything is printed
+    if dropped := dropped_note(ledger.data_dir, period):
+        note(dropped)
     rows = islice(chain(first, found), min(limit or sys.maxsize, sys.maxsize))
     if output_format is RowFormat.json:
         output.print_json_array(rows)

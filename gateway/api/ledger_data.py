@@ -1,30 +1,32 @@
-"""The ledger's reports over HTTP. They are read in a thread, as the writer last stored them.
-
-`gateway.reports` is imported on first use, in that thread, to keep SQLAlchemy out of start-up.
-"""
+"""The ledger's reports over HTTP. They are worked out in another process, as the writer last stored them."""
 
 import asyncio
-from collections.abc import Callable
-from typing import Any
+import tempfile
+from collections.abc import AsyncIterator
+from pathlib import Path
+from typing import IO, Annotated, Any, Literal
 
-from fastapi import APIRouter, Request, Response
-from msgspec.json import encode
+from fastapi import APIRouter, Query, Request, Response
+from fastapi.responses import StreamingResponse
 
 from gateway.api.access import reader_tenant
 from gateway.dialects.errors import ApiError, quoted
+from gateway.overhead import spread_of
 from gateway.service import Service
+from policies.errors import FareboxError
 
-_MAX_READS_AT_ONCE = 2
+_CSV = "text/csv; charset=utf-8"
+_MEDIA_TYPES = {"csv": _CSV, "focus": _CSV, "html": "text/html; charset=utf-8"}
+_HEADERS = {"cache-control": "no-store", "x-content-type-options": "nosniff"}
+_READ_BYTES = 256 * 1024
 
 
 def ledger_routes(service: Service) -> APIRouter:
     router = APIRouter(prefix="/farebox")
-    readers = asyncio.Semaphore(_MAX_READS_AT_ONCE)
     data_dir = service.config.data_dir
 
-    async def respond(read: Callable[[], Any]) -> Response:
-        async with readers:
-            return Response(await asyncio.to_thread(lambda: encode(read())), media_type="application/json")
+    async def read(function: str, **arguments: object) -> Any:
+        return await service.reader.call(f"gateway.reports.served:{function}", data_dir=data_dir, **arguments)
 
     def confined(request: Request, asked: str | None) -> str | None:
         own = reader_tenant(service, request)
@@ -32,61 +34,60 @@ def ledger_routes(service: Service) -> APIRouter:
             raise ApiError(403, "forbidden", "A tenant's key reads only that tenant's data.")
         return own or asked
 
+    def period_of(request: Request) -> dict[str, str | None]:
+        written = {name: request.query_params.get(name) for name in ("month", "since", "until", "tz")}
+        return {**written, "default_tz": service.config.chargeback.tz}
+
     @router.get("/report")
     async def report(
         request: Request,
         by: str = "tenant",
-        month: str | None = None,
-        since: str | None = None,
-        until: str | None = None,
-        tz: str | None = None,
         tenant: str | None = None,
+        overhead: str | None = None,
+        file_format: Annotated[Literal["json", "csv", "focus", "html"], Query(alias="format")] = "json",
     ) -> Response:
         tenant = confined(request, tenant)
-
-        def read() -> dict[str, Any]:
-            from gateway.reports import parse_period, spend_report
-
-            period = parse_period(month=month, since=since, until=until, tz=tz)
-            return spend_report(data_dir, by=by, period=period, tenant=tenant, refresh=False)
-
-        return await respond(read)
+        if overhead is not None and reader_tenant(service, request) is not None:
+            raise ApiError(403, "forbidden", "A tenant's key cannot choose how overhead is spread.")
+        config = service.config
+        cost_centres = {each.name: each.cost_centre for each in config.tenants if each.cost_centre}
+        spread = spread_of(config.chargeback, cost_centres, overhead)
+        asked = {"by": by, "period": period_of(request), "tenant": tenant, "spread": spread}
+        if file_format == "json":
+            return _json(await read("report", **asked, file_format=file_format, path=None))
+        try:
+            with tempfile.NamedTemporaryFile(dir=data_dir, prefix="report-") as named:
+                await read("report", **asked, file_format=file_format, path=Path(named.name))
+                file = await asyncio.to_thread(Path(named.name).open, "rb")  # it outlives its name
+        except OSError as error:
+            raise FareboxError(f"the report cannot be written: {error.strerror}") from None
+        return StreamingResponse(_pieces(file), headers=_HEADERS, media_type=_MEDIA_TYPES[file_format])
 
     @router.get("/requests")
     async def requests(
-        request: Request,
-        month: str | None = None,
-        since: str | None = None,
-        until: str | None = None,
-        tz: str | None = None,
-        tenant: str | None = None,
-        limit: int = 100,
-        cursor: str | None = None,
+        request: Request, tenant: str | None = None, limit: int = 100, cursor: str | None = None
     ) -> Response:
         tenant = confined(request, tenant)
-
-        def read() -> dict[str, Any]:
-            from gateway.reports import parse_period, request_page
-
-            period = parse_period(month=month, since=since, until=until, tz=tz)
-            return request_page(
-                data_dir, period=period, tenant=tenant, limit=limit, cursor=cursor, refresh=False
-            )
-
-        return await respond(read)
+        only = {name: request.query_params.get(name) for name in ("model", "backend", "outcome", "tag")}
+        paging = {"tenant": tenant, "limit": limit, "cursor": cursor}
+        return _json(await read("requests", period=period_of(request), only=only, **paging))
 
     @router.get("/requests/{request_id}")
     async def explanation(request: Request, request_id: str) -> Response:
         tenant = reader_tenant(service, request)
-
-        def read() -> dict[str, Any]:
-            from gateway.reports import explain_request
-
-            found = explain_request(data_dir, request_id, tenant=tenant, refresh=False)
-            if found is None:
-                raise ApiError(404, "request_not_found", f"The ledger has no request {quoted(request_id)}.")
-            return found
-
-        return await respond(read)
+        found = await read("explanation", request_id=request_id, period=period_of(request), tenant=tenant)
+        if found is None:
+            raise ApiError(404, "request_not_found", f"The ledger has no request {quoted(request_id)}.")
+        return _json(found)
 
     return router
+
+
+def _json(body: bytes) -> Response:
+    return Response(body, headers=_HEADERS, media_type="application/json")
+
+
+async def _pieces(file: IO[bytes]) -> AsyncIterator[bytes]:
+    with file:
+        while piece := await asyncio.to_thread(file.read, _READ_BYTES):
+            yield piece

@@ -24,6 +24,7 @@ __all__ = [
     "config_warnings",
     "key_digest",
     "load_config",
+    "load_cost_centres",
     "load_data_dir",
     "load_ledger_config",
     "open_document",
@@ -81,6 +82,13 @@ def load_ledger_config(path: Path | None) -> LedgerConfig:
 
 def load_data_dir(path: Path | None) -> Path:
     return load_ledger_config(path).data_dir
+
+
+def load_cost_centres(path: Path | None) -> dict[str, str]:
+    """By tenant, of those that have one. Like the ledger's keys, they are read without the rest."""
+    written = open_document(path).data.get("tenants")
+    entries = [each for each in written if isinstance(each, dict)] if isinstance(written, list) else []
+    return {str(each.get("name")): str(each["cost_centre"]) for each in entries if each.get("cost_centre")}
 
 
 def config_from_flags(backends: list[str], listen: str | None = None, data_dir: Path | None = None) -> Config:

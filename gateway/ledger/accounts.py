@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-IDLE, UNAVAILABLE, SHADOW, REPLAY, FAILED, UNOBSERVED = range(-1, -7, -1)  # stored; never renumber
+# These are stored; never renumber them.
+IDLE, UNAVAILABLE, SHADOW, REPLAY, FAILED, UNOBSERVED, INVOICE_DIFFERENCE = range(-1, -8, -1)
 
 OVERHEAD_LINES = (
     (IDLE, "idle"),
@@ -11,6 +12,7 @@ OVERHEAD_LINES = (
     (REPLAY, "replay"),
     (FAILED, "failed"),
     (UNOBSERVED, "unobserved"),
+    (INVOICE_DIFFERENCE, "invoice_difference"),
 )
 
 
@@ -18,5 +20,11 @@ class Account(NamedTuple):
     """What reports can group a tenant's spend by, besides backend and time. Unknown is the empty string."""
 
     tenant: str
-    model: str
-    request_class: str
+    cost_centre: str = ""
+    model: str = ""
+    request_class: str = ""
+
+    @property
+    def payer(self) -> "Account":
+        """The account by which the totals of tags are kept."""
+        return Account(self.tenant, self.cost_centre)

@@ -6,12 +6,16 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from sqlalchemy import Connection, NullPool, create_engine
+
 from gateway.ledger import layout
 from gateway.ledger.boots import unclosed_boots
 from gateway.ledger.database import Database
 from gateway.ledger.errors import LedgerError
 from gateway.ledger.ingest import ingest_batch
+from gateway.ledger.schema import metadata
 from gateway.ledger.settler import settle_steps
+from policies.errors import InputError
 
 _TRANSACTION_S = 0.2
 
@@ -61,4 +65,25 @@ def open_ledger(data_dir: Path, *, refresh: bool = True) -> Iterator[Database | 
         database.migrate()
         if refresh:
             catch_up(database)
+        yield database
+
+
+@contextlib.contextmanager
+def reading_ledger(data_dir: Path, *, refresh: bool = True) -> Iterator[Connection]:
+    """One consistent view of the ledger, which is an empty one in memory if there is none."""
+    with open_ledger(data_dir, refresh=refresh) as database:
+        if database is not None:
+            with database.reading() as connection:
+                yield connection
+        else:
+            with create_engine("sqlite://", poolclass=NullPool).begin() as connection:
+                metadata.create_all(connection)
+                yield connection
+
+
+@contextlib.contextmanager
+def existing_ledger(data_dir: Path) -> Iterator[Database]:
+    with open_ledger(data_dir) as database:
+        if database is None:
+            raise InputError(f"there is no ledger in {data_dir}")
         yield database

@@ -4,13 +4,13 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
 import msgspec
-from sqlalchemy import Connection, bindparam, func, select
+from sqlalchemy import Connection, bindparam, delete, func, select
 
 from gateway.ledger import bulk
 from gateway.ledger.accounts import FAILED, Account
 from gateway.ledger.boots import Boot
 from gateway.ledger.grid import MINUTE_US, SLICE_US, ceil_to, floor_to
-from gateway.ledger.records import bears_cost, request_key
+from gateway.ledger.records import bears_cost, has_fare, request_key
 from gateway.ledger.schema import claim_blocks
 from gateway.ledger.settlement import Claim
 from gateway.ledger.unsettled import mark_unsettled
@@ -40,20 +40,27 @@ def claims_by_backend(
     claims: defaultdict[str, list[Claim]] = defaultdict(list)
     boot_id, first_key = boot.boot_id, request_key(boot.number, 0)
     for group in groups:
-        account = account_numbers[group.account]
+        account, payer = account_numbers[group.account], account_numbers[group.account.payer]
         for request in group.requests:
             for attempt in request.attempts:
-                claims[attempt.backend].append(
-                    Claim(
-                        attempt.start_us,
-                        attempt.start_us + attempt.duration_us,
-                        attempt.work_ns,
-                        attempt.charge_nano,
-                        boot_id,
-                        first_key + request.sequence,
-                        account if bears_cost(attempt) else FAILED,
-                    )
+                claim = Claim(
+                    attempt.start_us,
+                    attempt.start_us + attempt.duration_us,
+                    attempt.work_ns,
+                    attempt.charge_nano,
+                    boot_id,
+                    first_key + request.sequence,
+                    FAILED,
                 )
+                if bears_cost(attempt):
+                    claim.account, claim.payer, claim.tags = account, payer, request.tags
+                claims[attempt.backend].append(claim)
+            # A request's tokens are its last attempt's. Those of an interrupted one are only a prediction.
+            if request.attempts and request.outcome != "interrupted":
+                claim.input_tokens, claim.output_tokens = request.input_tokens, request.output_tokens
+                claim.cached_tokens = request.cached_tokens or 0
+                claim.tokens_estimated = request.tokens_estimated
+                claim.has_fare, claim.fare_nano = has_fare(request), request.fare_nano
     return claims
 
 
@@ -81,6 +88,12 @@ def store_claims(connection: Connection, backend: str, claims: Iterable[Claim]) 
     ]
     bulk.insert(connection, claim_blocks, rows)
     mark_unsettled(connection, [backend], min(row[2] for row in rows), max(row[3] for row in rows))
+
+
+def delete_claims(connection: Connection, backend: str, start_us: int, end_us: int) -> None:
+    """Both times are whole minutes."""
+    within = (_BLOCK.minute_us >= start_us) & (_BLOCK.minute_us < end_us)
+    connection.execute(delete(claim_blocks).where(_BLOCK.backend == backend, within))
 
 
 def load_claims(

@@ -3,6 +3,7 @@
 SLICE_US = 1_000_000  # rent is shared and rounded within one of these
 MINUTE_US = 60 * SLICE_US  # claims are filed by these
 ROLLUP_US = 15 * MINUTE_US  # totals are kept by these; every time zone's days start on one
+DAY_US = 96 * ROLLUP_US
 
 
 def floor_to(time_us: int, step_us: int) -> int:

@@ -8,6 +8,7 @@ from sqlalchemy import Connection, bindparam, select
 
 from gateway.ledger import bulk
 from gateway.ledger.boots import Boot, widen_over_gaps
+from gateway.ledger.corrections import corrected_spans, load_corrections
 from gateway.ledger.facts import Heartbeat
 from gateway.ledger.grid import ROLLUP_US, floor_to
 from gateway.ledger.rent import RentPeriod, RentSpan, rent_spans
@@ -42,22 +43,26 @@ def store_heartbeats(connection: Connection, boot: Boot, heartbeats: Sequence[He
     _add_counter_rises(connection, boot, heartbeats)
     # A gap next to these heartbeats has changed for every backend, not only for those that they list.
     low_us, high_us = widen_over_gaps(connection, start_us, time_us)
-    backends = connection.scalars(_BACKENDS, {"start": low_us, "end": high_us}).all()
-    mark_unsettled(connection, backends, low_us, high_us)
+    mark_unsettled(connection, listed_backends(connection, low_us, high_us), low_us, high_us)
 
     if boot.first_beat_us is None:
         boot.first_beat_us = start_us
     boot.last_beat_us, boot.last_beat = time_us, msgspec.msgpack.encode(heartbeats[-1])
 
 
+def listed_backends(connection: Connection, start_us: int, end_us: int) -> Sequence[str]:
+    return connection.scalars(_BACKENDS, {"start": start_us, "end": end_us}).all()
+
+
 def load_rent(connection: Connection, backend: str, start_us: int, end_us: int) -> list[RentSpan]:
-    """A backend's rent between two times."""
+    """A backend's rent between two times, at its corrected prices."""
     low_us, high_us = widen_over_gaps(connection, start_us, end_us)
     window = {"start": low_us, "end": high_us}
     periods = [RentPeriod(*row) for row in connection.execute(_PERIODS, {**window, "backend": backend})]
     lifetimes = [(first_us, last_us) for first_us, last_us in connection.execute(_LIFETIMES, window)]
     spans = (span.within(start_us, end_us) for span in rent_spans(periods, lifetimes))
-    return [span for span in spans if span.start_us < span.end_us]
+    listed = (span for span in spans if span.start_us < span.end_us)
+    return list(corrected_spans(listed, backend, load_corrections(connection, start_us, end_us)))
 
 
 def _extend_periods(connection: Connection, boot: Boot, heartbeats: Sequence[Heartbeat]) -> None:

@@ -24,7 +24,8 @@ from gateway.ledger.facts import Request
 from gateway.ledger.heartbeats import store_heartbeats
 from gateway.ledger.journal_reader import Batch, Damage, Position, read_batch
 from gateway.ledger.records import request_key, supersedes
-from gateway.ledger.usage import group_requests, number_accounts, usage_of
+from gateway.ledger.rollups import Postings
+from gateway.ledger.usage import group_requests, number_accounts, post_usage
 
 _KEY = schema.requests.c.request_key
 _STORED_KEYS = select(_KEY).where(_KEY.in_(bindparam("keys", expanding=True)))
@@ -58,8 +59,8 @@ def ingest_batch(database: Database, journal_dir: Path) -> Progress:
 
 
 def _store_batch(connection: Connection, boot: Boot, batch: Batch) -> None:
-    tariffs = {fact.version: msgspec.msgpack.encode(fact) for fact in batch.tariffs}
-    bulk.insert_or_replace(connection, schema.tariffs, [(boot.number, *item) for item in tariffs.items()])
+    tariffs = {one.version: (one.version, one.backend, msgspec.msgpack.encode(one)) for one in batch.tariffs}
+    bulk.insert_or_replace(connection, schema.tariffs, [(boot.number, *item) for item in tariffs.values()])
     bulk.insert_or_replace(connection, schema.journal_damage, [(boot.number, *one) for one in batch.damage])
     store_heartbeats(connection, boot, batch.heartbeats)
     if batch.requests:
@@ -98,9 +99,10 @@ def _store_ended(
 
     requests = [request for request, _ in records]
     groups = group_requests(requests)
-    numbers = number_accounts(connection, {group.account for group in groups})
-    usage = [(one.rollup_us, one.backend, numbers[one.account], *usage_of(one.requests)) for one in groups]
-    bulk.insert_or_add(connection, schema.usage_rollups, usage)
+    numbers = number_accounts(connection, groups)
+    postings = Postings()
+    post_usage(postings, groups, numbers)
+    postings.store(connection)
     store_explained_tokens(connection, requests)
     for backend, claims in claims_by_backend(boot, groups, numbers).items():
         store_claims(connection, backend, claims)

@@ -4,6 +4,7 @@ import msgspec
 from msgspec.structs import replace
 
 from gateway.ledger.facts import Attempt, Request
+from policies.profile import Shape
 
 SEQUENCE_BITS = 40
 MAX_DURATION_US = 50 * 86_400_000_000
@@ -26,6 +27,15 @@ def supersedes(record: Request, held: Request) -> bool:
 def bears_cost(attempt: Attempt) -> bool:
     """Whether the attempt is its tenant's to pay for, rather than waste."""
     return attempt.outcome not in ("error", "rejected")
+
+
+def has_fare(request: Request) -> bool:
+    return bool(request.attempts) and request.attempts[-1].outcome in ("ok", "cancelled")
+
+
+def used_shape(request: Request) -> Shape:
+    prompts, sequences = request.prompts or 1, request.sequences or 1
+    return Shape(request.input_tokens, request.output_tokens, request.cached_tokens or 0, prompts, sequences)
 
 
 def cut_short(request: Request, last_beat_us: int | None) -> Request:

@@ -48,6 +48,7 @@ requests = Table(
     _column("tenant", Text()),
     _column("record", LargeBinary()),
     Index("requests_by_start", "start_us"),
+    Index("requests_by_tenant", "tenant", "start_us"),
 )
 
 # Requests whose end has not been seen, of processes that may still be running.
@@ -60,7 +61,14 @@ open_requests = Table(
     _column("record", LargeBinary()),
 )
 
-tariffs = Table("tariffs", metadata, _key("boot"), _key("version"), _column("record", LargeBinary()))
+tariffs = Table(
+    "tariffs",
+    metadata,
+    _key("boot"),
+    _key("version"),
+    _column("backend", Text()),
+    _column("record", LargeBinary()),
+)
 
 rent_periods = Table(
     "rent_periods",
@@ -90,6 +98,19 @@ journal_damage = Table(
     "journal_damage", metadata, _key("boot"), _key("segment"), _key("segment_offset"), _column("size_bytes")
 )
 
+# Decisions made afterwards. Rows are added, and never changed.
+
+price_corrections = Table(
+    "price_corrections",
+    metadata,
+    _key("number"),
+    _column("start_us"),
+    _column("end_us"),
+    _column("record", LargeBinary()),
+)
+
+closes = Table("closes", metadata, _key("until_us"), _column("record", LargeBinary()))
+
 # Derived as requests are stored.
 
 accounts = Table(
@@ -97,25 +118,34 @@ accounts = Table(
     metadata,
     _key("number"),
     _column("tenant", Text()),
+    _column("cost_centre", Text()),
     _column("model", Text()),
     _column("request_class", Text()),
-    Index("accounts_by_name", "tenant", "model", "request_class", unique=True),
+    Index("accounts_by_name", "tenant", "cost_centre", "model", "request_class", unique=True),
 )
 
-usage_rollups = Table(
-    "usage_rollups",
+# Settlement adds to these too.
+rollups = Table(
+    "rollups",
     metadata,
-    _key("rollup_us"),
+    _key("span_us"),
+    _key("tag", Text()),
+    _key("start_us"),
     _key("backend", Text()),
     _key("account"),
+    _key("tag_value", Text()),
     _column("requests"),
     _column("failed_requests"),
     _column("estimated_requests"),
+    _column("on_time_requests"),
     _column("input_tokens"),
     _column("cached_tokens"),
     _column("output_tokens"),
     _column("fare_nano"),
     _column("estimated_fare_nano"),
+    _column("rent_nano"),
+    _column("charges_nano"),
+    _column("rented_us"),
     sqlite_with_rowid=False,
 )
 
@@ -153,7 +183,7 @@ unsettled = Table(
 
 # Derived by settlement.
 
-# What each slice, or unused stretch within a rollup, has added to the two tables after this one.
+# What each slice, or unused stretch within a rollup, has added to `rollups` and `request_costs`.
 slices = Table(
     "slices",
     metadata,
@@ -164,15 +194,6 @@ slices = Table(
     _column("request_costs", LargeBinary(), nullable=True),  # null for an unused stretch
 )
 
-cost_rollups = Table(
-    "cost_rollups",
-    metadata,
-    _key("rollup_us"),
-    _key("backend", Text()),
-    _key("account"),
-    _column("rent_nano"),
-    _column("charges_nano"),
-    sqlite_with_rowid=False,
-)
-
 request_costs = Table("request_costs", metadata, _key("request_key"), _column("cost_nano"))
+
+watermarks = Table("watermarks", metadata, _key("name", Text()), _column("time_us"))

@@ -22,7 +22,7 @@ _WEIGHT_BITS = 28
 _TIME_BITS = 100
 
 
-class Claim(Struct, array_like=True, order=True, gc=False):
+class Claim(Struct, array_like=True, omit_defaults=True, order=True, gc=False):
     """An attempt, as settlement sees it. This is a stored format."""
 
     start_us: int
@@ -32,6 +32,16 @@ class Claim(Struct, array_like=True, order=True, gc=False):
     boot_id: str
     request_key: int
     account: int
+    # What it takes to price the attempt again.
+    input_tokens: int = 0
+    cached_tokens: int = 0
+    output_tokens: int = 0
+    tokens_estimated: bool = False
+    has_fare: bool = False
+    fare_nano: int = 0
+    payer: int = 0
+    tags: tuple[tuple[str, str], ...] = ()
+    fare_change_nano: int = 0  # under a corrected price; never stored
 
 
 class Settled(NamedTuple):
@@ -39,6 +49,7 @@ class Settled(NamedTuple):
 
     start_us: int
     end_us: int
+    rented_us: int
     rent_nano: dict[int, int]  # by account
     charges_nano: dict[int, int]  # by account
     claims: Sequence[Claim] = ()
@@ -48,9 +59,10 @@ class Settled(NamedTuple):
 def settle_unused(spans: Sequence[RentSpan], start_us: int, end_us: int) -> Settled:
     """Settle a stretch in which nothing ran, at a cost that does not depend on its length."""
     rent_nano: defaultdict[int, int] = defaultdict(int)
-    for span in _clip(spans, start_us, end_us):
+    spans = _clip(spans, start_us, end_us)
+    for span in spans:
         rent_nano[span.unused_account] += span.rent_nano
-    return Settled(start_us, end_us, rent_nano, {})
+    return Settled(start_us, end_us, _rented_us(spans), rent_nano, {})
 
 
 def settle_used(
@@ -79,7 +91,8 @@ def _settle_slice(spans: Sequence[RentSpan], claims: list[Claim], start_us: int,
     rent_nano: defaultdict[int, int] = defaultdict(int)
     charges_nano: defaultdict[int, int] = defaultdict(int)
     costs_nano = [0] * len(claims)
-    for span in _clip(spans, start_us, end_us):
+    spans = _clip(spans, start_us, end_us)
+    for span in spans:
         if span.rent_nano:
             *shares_nano, unused_nano = _split(span.rent_nano, _time_borne(span, claims), claims)
             costs_nano = list(map(add, costs_nano, shares_nano))
@@ -89,7 +102,7 @@ def _settle_slice(spans: Sequence[RentSpan], claims: list[Claim], start_us: int,
         if claim.charge_nano and claim.start_us >= start_us:
             charges_nano[claim.account] += claim.charge_nano
             costs_nano[index] += claim.charge_nano
-    return Settled(start_us, end_us, rent_nano, charges_nano, claims, costs_nano)
+    return Settled(start_us, end_us, _rented_us(spans), rent_nano, charges_nano, claims, costs_nano)
 
 
 def _time_borne(span: RentSpan, claims: list[Claim]) -> list[int]:
@@ -148,6 +161,10 @@ def _split(amount_nano: int, parts: list[int], claims: list[Claim]) -> list[int]
     for index in tied[: amount_nano - sum(shares)]:
         shares[index] += 1
     return shares
+
+
+def _rented_us(spans: Sequence[RentSpan]) -> int:
+    return sum([span.end_us - span.start_us for span in spans])
 
 
 def _clip(spans: Sequence[RentSpan], start_us: int, end_us: int) -> list[RentSpan]:

@@ -17,12 +17,14 @@ from sqlalchemy import Connection
 
 from gateway.ledger.boots import unclosed_boots
 from gateway.ledger.claims import claims_by_backend, load_claims
+from gateway.ledger.fusing import settle_fused
 from gateway.ledger.grid import ROLLUP_US, SLICE_US, floor_to
 from gateway.ledger.open_requests import load_cut_short, oldest_open_us
 from gateway.ledger.settlement import Claim
 from gateway.ledger.slices import replace_slices
 from gateway.ledger.unsettled import Stretch, mark_drafted, mark_settled, unsettled_stretches
 from gateway.ledger.usage import group_requests, number_accounts
+from gateway.ledger.watermarks import PRUNED, load_watermark
 
 CLAIMS_A_STEP = 4_000
 SHARES_A_STEP = 40_000  # a claim has one in each slice that it touches
@@ -44,6 +46,7 @@ class _Settler:
         self._running = unclosed_boots(connection)
         self._last_beats_us = [boot.last_beat_us for boot in self._running if boot.last_beat_us is not None]
         self._oldest_open_us = oldest_open_us(connection)
+        self._pruned_us = load_watermark(connection, PRUNED)
 
     def steps(self) -> Iterator[None]:
         for stretch in unsettled_stretches(self._connection):
@@ -70,7 +73,11 @@ class _Settler:
                 yield
 
     def _step(self, backend: str, open_claims: list[Claim], start_us: int, end_us: int) -> int:
-        end_us = min(end_us, floor_to(start_us, ROLLUP_US) + ROLLUP_US)
+        rollup_us = floor_to(start_us, ROLLUP_US)
+        end_us = min(end_us, rollup_us + ROLLUP_US)
+        if rollup_us < self._pruned_us:
+            settle_fused(self._connection, backend, rollup_us)
+            return end_us
         claims, end_us = load_claims(self._connection, backend, start_us, end_us, CLAIMS_A_STEP)
         return replace_slices(
             self._connection, backend, claims + open_claims, start_us, end_us, SHARES_A_STEP
@@ -81,7 +88,7 @@ class _Settler:
         open_claims: dict[str, list[Claim]] = {}
         for boot in self._running:
             groups = group_requests(load_cut_short(self._connection, boot))
-            numbers = number_accounts(self._connection, {group.account for group in groups})
+            numbers = number_accounts(self._connection, groups)
             for backend, claims in claims_by_backend(boot, groups, numbers).items():
                 open_claims.setdefault(backend, []).extend(claims)
         return open_claims

@@ -1,21 +1,22 @@
 """Storing settled slices. Each row remembers what it added to the totals, so a new one can take its place."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import msgspec
-from sqlalchemy import Connection, bindparam, delete, select
+from sqlalchemy import Connection, bindparam, delete, func, select
 
 from gateway.ledger import bulk
+from gateway.ledger.corrections import load_corrections
 from gateway.ledger.grid import ROLLUP_US, floor_to
 from gateway.ledger.heartbeats import load_rent
-from gateway.ledger.schema import cost_rollups, request_costs, slices
+from gateway.ledger.records import MAX_DURATION_US
+from gateway.ledger.rollups import Postings
+from gateway.ledger.schema import request_costs, slices
 from gateway.ledger.settlement import Claim, Settled, settle_unused, settle_used
+from gateway.ledger.slice_totals import Entry, EntrySums, at_corrected_prices, entries_of
 
-Totals = tuple[dict[int, int], dict[int, int]]  # rent and charges, by account
-
-_decode_totals = msgspec.msgpack.Decoder(Totals).decode
+_decode_entries = msgspec.msgpack.Decoder(list[Entry]).decode
 _decode_costs = msgspec.msgpack.Decoder(dict[int, int]).decode
 
 _OF_BACKEND = slices.c.backend == bindparam("name")
@@ -28,6 +29,8 @@ _LAST_BEFORE = (
 )
 _STORED = select(slices.c.totals, slices.c.request_costs).where(_OF_BACKEND, _STARTS_WITHIN)
 _TOTALS = select(slices.c.start_us, slices.c.end_us, slices.c.totals).where(_OF_BACKEND, _STARTS_WITHIN)
+_FIRST = select(func.min(slices.c.start_us)).where(_OF_BACKEND, slices.c.start_us >= bindparam("start"))
+_NEXT_BACKEND = select(func.min(slices.c.backend)).where(slices.c.backend > bindparam("name"))
 _DELETE = delete(slices).where(_OF_BACKEND, _STARTS_WITHIN)
 
 
@@ -43,12 +46,12 @@ class _Changes:
     def __init__(self, backend: str) -> None:
         self._backend = backend
         self._rows: list[tuple[object, ...]] = []
-        self._totals: defaultdict[int, list[int]] = defaultdict(lambda: [0, 0])
+        self._sums = EntrySums()
         self._costs: dict[int, int] = {}
 
     def add(self, settled: Settled) -> None:
-        totals = settled.rent_nano, settled.charges_nano
-        self._add_totals(totals, 1)
+        entries = entries_of(settled)
+        self._sums.add(entries)
         encoded_costs = None
         if settled.claims:
             costs: dict[int, int] = {}
@@ -60,23 +63,19 @@ class _Changes:
             for key in costs.keys() & self._costs.keys():
                 costs[key] += self._costs[key]
             self._costs.update(costs)
-        self._rows.append((self._backend, *settled[:2], msgspec.msgpack.encode(totals), encoded_costs))
+        self._rows.append((self._backend, *settled[:2], msgspec.msgpack.encode(entries), encoded_costs))
 
     def take_back(self, totals: bytes, costs: bytes | None) -> None:
-        self._add_totals(_decode_totals(totals), -1)
+        self._sums.add(_decode_entries(totals), -1)
         for key, cost_nano in _decode_costs(costs).items() if costs else ():
             self._costs[key] = self._costs.get(key, 0) - cost_nano
 
     def store(self, connection: Connection, rollup_us: int) -> None:
         bulk.insert(connection, slices, self._rows)
-        totals = [(rollup_us, self._backend, key, *sums) for key, sums in self._totals.items() if any(sums)]
-        bulk.insert_or_add(connection, cost_rollups, totals)
+        postings = Postings()
+        self._sums.post(postings, rollup_us, self._backend)
+        postings.store(connection)
         bulk.insert_or_add(connection, request_costs, [item for item in self._costs.items() if item[1]])
-
-    def _add_totals(self, totals: Totals, sign: int) -> None:
-        for index, amounts in enumerate(totals):
-            for account, amount_nano in amounts.items():
-                self._totals[account][index] += sign * amount_nano
 
 
 def replace_slices(
@@ -89,6 +88,9 @@ def replace_slices(
     before = _last_before(connection, backend, rollup_us, start_us)
     low_us = before.start_us if before and before.is_unused and before.end_us >= start_us else start_us
     spans = load_rent(connection, backend, low_us, rollup_us + ROLLUP_US)
+
+    if corrections := load_corrections(connection, start_us - MAX_DURATION_US, end_us):
+        claims = at_corrected_prices(claims, backend, corrections)
 
     changes = _Changes(backend)
     done_us = low_us
@@ -109,23 +111,46 @@ def replace_slices(
     window = {"name": backend, "start": low_us, "end": high_us}
     for totals, costs in connection.execute(_STORED, window):
         changes.take_back(totals, costs)
-    connection.execute(_DELETE, window)
+    delete_slices(connection, backend, low_us, high_us)
     changes.store(connection, rollup_us)
     return end_us
 
 
-def totals_between(connection: Connection, backend: str, start_us: int, end_us: int) -> Iterator[Totals]:
-    """The settled totals between two slice boundaries of one rollup."""
-    window = {"name": backend, "start": floor_to(start_us, ROLLUP_US), "end": end_us}
-    for row_start_us, row_end_us, totals in connection.execute(_TOTALS, window).all():
-        if start_us <= row_start_us and row_end_us <= end_us:
-            yield _decode_totals(totals)
-        elif row_end_us > start_us:  # only an unused stretch is long enough to be cut
-            low_us, high_us = max(start_us, row_start_us), min(end_us, row_end_us)
-            yield (
-                settle_unused(load_rent(connection, backend, low_us, high_us), low_us, high_us).rent_nano,
-                {},
-            )
+def post_between(connection: Connection, postings: Postings, start_us: int, end_us: int) -> None:
+    """Gather what was settled between two slice boundaries of one rollup."""
+    rollup_us = floor_to(start_us, ROLLUP_US)
+    for backend in sliced_backends(connection):
+        sums = EntrySums()
+        window = {"name": backend, "start": rollup_us, "end": end_us}
+        for row_start_us, row_end_us, totals in connection.execute(_TOTALS, window):
+            if start_us <= row_start_us and row_end_us <= end_us:
+                sums.add(_decode_entries(totals))
+            elif row_end_us > start_us:  # only an unused stretch is long enough to be cut
+                low_us, high_us = max(start_us, row_start_us), min(end_us, row_end_us)
+                spans = load_rent(connection, backend, low_us, high_us)
+                sums.add(entries_of(settle_unused(spans, low_us, high_us)))
+        sums.post(postings, rollup_us, backend)
+
+
+def sliced_backends(connection: Connection) -> Iterator[str]:
+    """Each by a seek, where DISTINCT would read every slice."""
+    backend: str | None = ""
+    while (backend := connection.scalar(_NEXT_BACKEND, {"name": backend})) is not None:
+        yield backend
+
+
+def first_slice_us(connection: Connection, backend: str, since_us: int) -> int | None:
+    first_us: int | None = connection.scalar(_FIRST, {"name": backend, "start": since_us})
+    return first_us
+
+
+def stored_entries(connection: Connection, backend: str, start_us: int, end_us: int) -> list[Entry]:
+    rows = connection.execute(_STORED, {"name": backend, "start": start_us, "end": end_us})
+    return [entry for totals, _ in rows for entry in _decode_entries(totals)]
+
+
+def delete_slices(connection: Connection, backend: str, start_us: int, end_us: int) -> None:
+    connection.execute(_DELETE, {"name": backend, "start": start_us, "end": end_us})
 
 
 def _last_before(connection: Connection, backend: str, rollup_us: int, time_us: int) -> _Neighbour | None:

@@ -10,9 +10,11 @@ from gateway.ledger.database import Database
 from gateway.ledger.errors import LedgerError, NewerJournalError
 from gateway.ledger.ingest import ingest_batch
 from gateway.ledger.log import log
+from gateway.ledger.retention import prune
 
 DRAFT_AFTER_US = 120_000_000
 QUIET_SETTLE_INTERVAL_S = 15.0
+PRUNE_INTERVAL_S = 60.0
 _BUSY_FOR_S = 3.0  # after a request, until heartbeats have passed its end
 _WAIT_S = 2.0
 
@@ -21,7 +23,7 @@ class Upkeep:
     def __init__(self, data_dir: Path) -> None:
         self._data_dir = data_dir
         self._database: Database | None = None
-        self._busy_until_s = self._settle_at_s = 0.0
+        self._busy_until_s = self._settle_at_s = self._prune_at_s = 0.0
         self._too_new: set[Path] = set()  # as of the last pass
 
     def store(self, limit_s: float) -> bool:
@@ -46,6 +48,15 @@ class Upkeep:
             done = settle(database, draft_after_us=DRAFT_AFTER_US, deadline_s=started_s + limit_s)
         self._settle_at_s = started_s + QUIET_SETTLE_INTERVAL_S if done else 0.0
         return done
+
+    def prune(self, retention_s: float, limit_s: float) -> None:
+        started_s = time.monotonic()
+        if started_s < self._prune_at_s:
+            return
+        with self._opened() as database:
+            before_us = time.time_ns() // 1000 - round(retention_s * 1e6)
+            _, done = prune(database, before_us, started_s + limit_s)
+        self._prune_at_s = started_s + PRUNE_INTERVAL_S if done else 0.0
 
     def close(self) -> None:
         if self._database is not None:

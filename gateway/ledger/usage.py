@@ -1,7 +1,7 @@
 """Counts, tokens and fares of requests. These follow a request's start and need no settlement."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from sqlalchemy import Connection, bindparam, func, select
@@ -10,13 +10,14 @@ from gateway.ledger import bulk
 from gateway.ledger.accounts import Account
 from gateway.ledger.facts import Request
 from gateway.ledger.grid import ROLLUP_US
+from gateway.ledger.rollups import Figures, Postings, Tags
 from gateway.ledger.schema import accounts
 
 _OF_TENANTS = select(accounts).where(accounts.c.tenant.in_(bindparam("tenants", expanding=True)))
 
 
 class Group(NamedTuple):
-    """Requests that share a row of `usage_rollups`."""
+    """Requests that share a row of `rollups`."""
 
     rollup_us: int
     backend: str  # of the last attempt; empty if there was none
@@ -24,48 +25,34 @@ class Group(NamedTuple):
     requests: list[Request]
 
 
-class Usage(NamedTuple):
-    """The figures in a row of `usage_rollups`."""
-
-    requests: int = 0
-    failed_requests: int = 0
-    estimated_requests: int = 0
-    input_tokens: int = 0
-    cached_tokens: int = 0
-    output_tokens: int = 0
-    fare_nano: int = 0
-    estimated_fare_nano: int = 0
-
-
 def group_requests(requests: Iterable[Request]) -> list[Group]:
-    grouped: defaultdict[tuple[int, str, str, str | None, str | None], list[Request]] = defaultdict(list)
-    for request in requests:
-        backend = request.attempts[-1].backend if request.attempts else ""
-        key = request.start_us // ROLLUP_US, backend, request.tenant, request.model, request.request_class
-        grouped[key].append(request)
+    grouped: defaultdict[tuple[int, str, str, str | None, str | None, str | None], list[Request]]
+    grouped = defaultdict(list)
+    for one in requests:
+        backend = one.attempts[-1].backend if one.attempts else ""
+        key = one.start_us // ROLLUP_US, backend, one.tenant, one.cost_centre, one.model, one.request_class
+        grouped[key].append(one)
     return [
-        Group(rollup * ROLLUP_US, backend, Account(tenant, model or "", request_class or ""), members)
-        for (rollup, backend, tenant, model, request_class), members in grouped.items()
+        Group(rollup * ROLLUP_US, backend, Account(tenant, centre or "", model or "", kind or ""), members)
+        for (rollup, backend, tenant, centre, model, kind), members in grouped.items()
     ]
 
 
-def usage_of(requests: Sequence[Request]) -> Usage:
-    estimated = [request for request in requests if request.tokens_estimated]
-    outcomes = [request.outcome for request in requests]
-    return Usage(
-        requests=len(requests),
-        failed_requests=outcomes.count("error") + outcomes.count("rejected"),
-        estimated_requests=len(estimated),
-        input_tokens=sum([request.input_tokens for request in requests]),
-        cached_tokens=sum([request.cached_tokens or 0 for request in requests]),
-        output_tokens=sum([request.output_tokens for request in requests]),
-        fare_nano=sum([request.fare_nano for request in requests]),
-        estimated_fare_nano=sum([request.fare_nano for request in estimated]),
-    )
+def post_usage(postings: Postings, groups: Iterable[Group], numbers: Mapping[Account, int]) -> None:
+    tagged: defaultdict[tuple[int, int, Tags], list[Request]] = defaultdict(list)
+    for rollup_us, backend, account, requests in groups:
+        postings.add(rollup_us, backend, numbers[account], _usage_of(requests))
+        payer = numbers[account.payer]
+        for request in requests:
+            if request.tags:
+                tagged[rollup_us, payer, request.tags].append(request)
+    for key, requests in tagged.items():
+        postings.add_tagged(*key, _usage_of(requests))
 
 
-def number_accounts(connection: Connection, wanted: set[Account]) -> dict[Account, int]:
-    """Look accounts up, and open those that are new."""
+def number_accounts(connection: Connection, groups: Iterable[Group]) -> dict[Account, int]:
+    """Look up the groups' accounts and their payers, and open those that are new."""
+    wanted = {account for group in groups for account in (group.account, group.account.payer)}
     numbers = {
         Account(*names): number
         for tenants in bulk.in_lists({account.tenant for account in wanted})
@@ -76,3 +63,22 @@ def number_accounts(connection: Connection, wanted: set[Account]) -> dict[Accoun
         numbers.update({account: number for number, account in enumerate(new, first)})
         bulk.insert(connection, accounts, [(numbers[account], *account) for account in new])
     return numbers
+
+
+def _usage_of(requests: Sequence[Request]) -> Figures:
+    failed = estimated = on_time = inputs = cached = outputs = fare_nano = estimated_fare_nano = 0
+    for request in requests:
+        if request.on_time:
+            on_time += 1
+        elif request.outcome in ("error", "rejected"):
+            failed += 1
+        inputs += request.input_tokens
+        cached += request.cached_tokens or 0
+        outputs += request.output_tokens
+        fare_nano += request.fare_nano
+        if request.tokens_estimated:
+            estimated += 1
+            estimated_fare_nano += request.fare_nano
+    return Figures(
+        len(requests), failed, estimated, on_time, inputs, cached, outputs, fare_nano, estimated_fare_nano
+    )

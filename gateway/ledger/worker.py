@@ -5,6 +5,7 @@ It runs until its stdin ends, makes one last pass and exits. It can be killed at
 
 import contextlib
 import gc
+import json
 import os
 import signal
 import sys
@@ -32,6 +33,7 @@ class Worker:
         self._finish = threading.Event()
         self._sync_failed = False
         self._outage: str | None = None
+        self._retention_s: float | None = None
 
     def run(self) -> None:
         for job in (self._watch_parent, self._keep_syncing):
@@ -57,6 +59,8 @@ class Worker:
         try:
             stored = upkeep.store(limit_s)
             more_to_do = not upkeep.settle(limit_s, now=last) or not stored
+            if (retention_s := self._retention_s) is not None and not (more_to_do or last):
+                upkeep.prune(retention_s, limit_s / 2)
         except LedgerError as error:
             if str(error) != self._outage:
                 log("warning", "ledger_unavailable", cause=str(error))
@@ -72,8 +76,9 @@ class Worker:
         return more_to_do
 
     def _watch_parent(self) -> None:
-        while os.read(0, 1024):
-            pass
+        with open(0, "rb", buffering=0, closefd=False) as orders:  # no buffer, whose lock would block exit
+            for line in orders:
+                self._retention_s = json.loads(line)
         self._finish.set()
         time.sleep(EXIT_LIMIT_S)
         log("warning", "ledger_last_pass_timed_out")

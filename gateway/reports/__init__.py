@@ -6,8 +6,9 @@ returns nothing about any other tenant and no totals of the fleet.
 
 from gateway.reports.explanation import explain_request
 from gateway.reports.period import Period, parse_period
+from gateway.reports.question import GROUPINGS
 from gateway.reports.rows import ROW_KEYS, RowFilter, request_page, request_rows
-from gateway.reports.spend import GROUPINGS, spend_report
+from gateway.reports.spend import spend_report
 
 __all__ = [
     "GROUPINGS",

@@ -5,20 +5,22 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 from sqlalchemy import Connection, select
 
 from gateway.ledger.boots import Boot, find_boot
 from gateway.ledger.catch_up import open_ledger
+from gateway.ledger.corrections import correction_at, load_corrections
 from gateway.ledger.facts import Attempt, Request, TariffVersion
 from gateway.ledger.heartbeats import load_rent
 from gateway.ledger.open_requests import load_open
-from gateway.ledger.records import SEQUENCE_BITS, bears_cost, decode_request, request_key
+from gateway.ledger.records import SEQUENCE_BITS, bears_cost, decode_request, request_key, used_shape
 from gateway.ledger.schema import request_costs, requests, tariffs
 from gateway.ledger.unsettled import unsettled_stretches
-from gateway.reports.period import WHOLE_LEDGER, Period
+from gateway.reports.period import END_US, WHOLE_LEDGER, Period
 from gateway.reports.rows import build_row, settled_cost_nano
+from gateway.reports.standing import describe_correction
 from policies.money import format_usd
-from policies.profile import Shape
 from policies.tariff import Tariff
 
 
@@ -61,8 +63,9 @@ def _explain(
     cost_nano = (
         None if is_running else settled_cost_nano(request, stored_nano, unsettled_stretches(connection))
     )
+    corrections = load_corrections(connection, request.start_us, END_US)
     explanation = {
-        **build_row(boot.boot_id, request, cost_nano, period),
+        **build_row(boot.boot_id, request, cost_nano, period, corrections),
         "prediction": {
             "input_tokens": request.predicted_input_tokens,
             "cached_tokens": request.predicted_cached_tokens,
@@ -76,10 +79,17 @@ def _explain(
         ],
         "fare": None,
         "cost": None,
+        "price_correction": None,
     }
     if is_running:
         explanation["outcome"] = "running"
     elif request.attempts and bears_cost(last := request.attempts[-1]):
+        if (price := correction_at(corrections, last.backend, last.start_us)) is not None:
+            last = replace(
+                last, charge_nano=price.charge_nano(used_shape(request)) * (last.outcome != "interrupted")
+            )
+            note = price.note if tenant is None else None
+            explanation["price_correction"] = {**describe_correction(price, period), "note": note}
         explanation["cost"] = _cost(connection, last, cost_nano)
         tariff = _load_tariff(connection, boot, last.tariff_version)
         if tariff is not None and request.outcome in ("ok", "cancelled"):
@@ -124,13 +134,7 @@ def _load_tariff(connection: Connection, boot: Boot, version: int) -> Tariff | N
 
 def _fare(request: Request, tariff: Tariff, version: int) -> dict[str, Any]:
     """Worked out again from the stored tariff and token counts."""
-    shape = Shape(
-        input_tokens=request.input_tokens,
-        output_tokens=request.output_tokens,
-        cached_tokens=request.cached_tokens or 0,
-        prompts=request.prompts or 1,
-        sequences=request.sequences or 1,
-    )
+    shape = used_shape(request)
     work_ns = tariff.work_ns(shape)
     fare_nano = tariff.fare_nano(shape, work_ns)
     common = {

@@ -1,10 +1,12 @@
 """The period and time zone that a report or listing covers."""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from datetime import UTC, date, datetime, time, timedelta, tzinfo
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
+from gateway.ledger.closes import Close
 from policies.errors import InputError
 
 BEGINNING_US = 0
@@ -22,6 +24,8 @@ class Period:
     since_us: int = BEGINNING_US
     until_us: int = END_US
     zone: tzinfo = UTC
+    month: str | None = None  # if it was asked for as one
+    zone_is_default: bool = False  # then a closed month is shown in the zone that it was closed in
 
     def local(self, time_us: int) -> datetime:
         return (_EPOCH + time_us * _MICROSECOND).astimezone(self.zone)
@@ -37,18 +41,40 @@ WHOLE_LEDGER = Period()
 
 
 def parse_period(
-    *, month: str | None = None, since: str | None = None, until: str | None = None, tz: str | None = None
+    *,
+    month: str | None = None,
+    since: str | None = None,
+    until: str | None = None,
+    tz: str | None = None,
+    default_tz: str = "UTC",
 ) -> Period:
-    zone = UTC if tz is None else _parse_zone(tz)
+    zone = _parse_zone(default_tz if tz is None else tz)
     if month is not None:
         if since is not None or until is not None:
             raise InputError("give either a month, or since and until, not both")
-        return _parse_month(month, zone)
+        return replace(_parse_month(month, zone), zone_is_default=tz is None)
     since_us = BEGINNING_US if since is None else _parse_time("since", since, zone)
     until_us = END_US if until is None else _parse_time("until", until, zone)
     if since is not None and since_us >= until_us:
         raise InputError(f"until ({until}) must be later than since ({since}); it is not itself included")
     return Period(since_us, until_us, zone)
+
+
+def month_period(day: date, zone: tzinfo) -> Period:
+    in_zone = Period(zone=zone)
+    since_us, until_us = in_zone.day_start_us(day.replace(day=1)), in_zone.day_start_us(following_month(day))
+    return Period(since_us, until_us, zone, f"{day:%Y-%m}")
+
+
+def following_month(day: date) -> date:
+    return (day.replace(day=1) + timedelta(days=31)).replace(day=1)
+
+
+def as_closed(period: Period, closes: Iterable[Close]) -> Period:
+    for close in closes:
+        if period.zone_is_default and close.month == period.month:
+            return Period(close.since_us, close.until_us, _parse_zone(close.tz), close.month)
+    return period
 
 
 def _parse_zone(name: str) -> tzinfo:
@@ -62,10 +88,7 @@ def _parse_month(text: str, zone: tzinfo) -> Period:
     match = re.fullmatch(r"([0-9]{4})-(0[1-9]|1[0-2])", text)
     if match is None or int(match[1]) not in _YEARS:
         raise InputError(f"month: {text!r} is not a month; write it like 2026-11")
-    first = date(int(match[1]), int(match[2]), 1)
-    following = (first + timedelta(days=31)).replace(day=1)
-    in_zone = Period(zone=zone)
-    return Period(in_zone.day_start_us(first), in_zone.day_start_us(following), zone)
+    return month_period(date(int(match[1]), int(match[2]), 1), zone)
 
 
 def _parse_time(name: str, text: str, zone: tzinfo) -> int:

@@ -10,12 +10,14 @@ from typing import Any, get_args
 from sqlalchemy import Connection, Executable, select, tuple_
 
 from gateway.ledger.catch_up import open_ledger
+from gateway.ledger.closes import load_closes
+from gateway.ledger.corrections import Correction, correction_at, load_corrections
 from gateway.ledger.database import Database
 from gateway.ledger.facts import Outcome, Request, request_id
-from gateway.ledger.records import SEQUENCE_BITS, bears_cost, decode_request
+from gateway.ledger.records import SEQUENCE_BITS, bears_cost, decode_request, has_fare, used_shape
 from gateway.ledger.schema import boots, request_costs, requests
 from gateway.ledger.unsettled import Stretch, unsettled_stretches
-from gateway.reports.period import WHOLE_LEDGER, Period
+from gateway.reports.period import END_US, WHOLE_LEDGER, Period, as_closed
 from policies.errors import InputError
 from policies.money import format_usd
 
@@ -23,7 +25,7 @@ ROW_KEYS = (
     *("id", "time", "tenant", "model", "backend", "class", "outcome"),
     *("input_tokens", "cached_tokens", "output_tokens", "tokens_estimated", "fare_usd", "cost_usd"),
     *("route", "streamed", "status", "cause", "attempts", "duration_s", "first_token_s"),
-    *("tier", "held_s", "predicted_cached_tokens"),
+    *("tier", "held_s", "predicted_cached_tokens", "on_time", "cost_centre", "key_id", "tags"),
 )
 MAX_PAGE_ROWS = 1000
 
@@ -36,8 +38,11 @@ class RowFilter:
     model: str | None = None
     backend: str | None = None
     outcome: str | None = None
+    tag: str | None = None  # NAME=VALUE
 
     def __post_init__(self) -> None:
+        if self.tag is not None and "=" not in self.tag:
+            raise InputError(f"tag: {self.tag!r} has no value; write it like feature=search")
         if self.outcome not in (None, *get_args(Outcome)):
             raise InputError(f"outcome: {self.outcome!r} is not one of {', '.join(get_args(Outcome))}")
 
@@ -46,6 +51,7 @@ class RowFilter:
             self.model in (None, request.model)
             and self.outcome in (None, request.outcome)
             and self.backend in (None, request.attempts[-1].backend if request.attempts else None)
+            and (self.tag is None or self.tag.partition("=")[::2] in request.tags)
         )
 
 
@@ -92,8 +98,13 @@ def request_page(
     }
 
 
-def build_row(boot_id: str, request: Request, cost_nano: int | None, period: Period) -> dict[str, Any]:
+def build_row(
+    boot_id: str, request: Request, cost_nano: int | None, period: Period, corrections: Sequence[Correction]
+) -> dict[str, Any]:
     last = request.attempts[-1] if request.attempts else None
+    fare_nano = request.fare_nano
+    if last and has_fare(request) and (price := correction_at(corrections, last.backend, last.start_us)):
+        fare_nano = price.fare_nano(used_shape(request), last.work_ns)
     first_token_s = None
     if last is not None and last.first_token_us is not None:
         first_token_s = (last.start_us + last.first_token_us - request.start_us) / 1e6
@@ -109,7 +120,7 @@ def build_row(boot_id: str, request: Request, cost_nano: int | None, period: Per
         "cached_tokens": request.cached_tokens,
         "output_tokens": request.output_tokens,
         "tokens_estimated": request.tokens_estimated,
-        "fare_usd": format_usd(request.fare_nano),
+        "fare_usd": format_usd(fare_nano),
         "cost_usd": None if cost_nano is None else format_usd(cost_nano),
         "route": request.route,
         "streamed": request.streamed,
@@ -121,6 +132,10 @@ def build_row(boot_id: str, request: Request, cost_nano: int | None, period: Per
         "tier": request.tier,
         "held_s": request.held_us / 1e6,
         "predicted_cached_tokens": request.predicted_cached_tokens,
+        "on_time": request.on_time,
+        "cost_centre": request.cost_centre,
+        "key_id": request.key_id,
+        "tags": dict(request.tags),
     }
 
 
@@ -146,18 +161,24 @@ def _scan(
     newest_first: bool,
     after: _Place | None,
 ) -> Iterator[tuple[_Place, dict[str, Any]]]:
+    with database.reading() as connection:
+        period = as_closed(period, load_closes(connection))
     # Many short reads: one held open by a slow consumer would make the write-ahead log grow without limit.
     while True:
         with database.reading() as connection:
             found = connection.execute(_query(period, tenant, newest_first, after)).all()
             unsettled = unsettled_stretches(connection)
+            corrections = load_corrections(connection, period.since_us, END_US)
             boot_ids = _boot_ids(connection, {key >> SEQUENCE_BITS for _, key, _, _ in found})
         for start_us, key, record, stored_nano in found:
             after = start_us, key
             request = decode_request(record)
             if only.passes(request):
                 cost_nano = settled_cost_nano(request, stored_nano, unsettled)
-                yield after, build_row(boot_ids[key >> SEQUENCE_BITS], request, cost_nano, period)
+                yield (
+                    after,
+                    build_row(boot_ids[key >> SEQUENCE_BITS], request, cost_nano, period, corrections),
+                )
         if len(found) < _ROWS_A_READ:
             return
 

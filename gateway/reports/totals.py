@@ -1,74 +1,115 @@
-"""Adding up a period: whole rollups where it covers them, single slices and requests at its edges."""
+"""Adding up a period: the longest stored spans that fit, and single slices and requests at its edges."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import islice
 
-from sqlalchemy import Connection, Table, func, select
+from sqlalchemy import Connection, bindparam, func, select
 
 from gateway.ledger.accounts import Account
-from gateway.ledger.grid import ROLLUP_US, ceil_to, floor_to
+from gateway.ledger.closes import load_closes
+from gateway.ledger.grid import DAY_US, ROLLUP_US, SLICE_US, ceil_to, floor_to
 from gateway.ledger.records import decode_request
-from gateway.ledger.schema import accounts, cost_rollups, requests, usage_rollups
-from gateway.ledger.slices import totals_between
-from gateway.ledger.usage import group_requests, usage_of
+from gateway.ledger.rollups import INSTANT_US, NO_TAG, STORED_FIGURES, Figures, Postings, spans_us
+from gateway.ledger.schema import accounts, boots, requests, rollups
+from gateway.ledger.slices import post_between
+from gateway.ledger.usage import group_requests, post_usage
+from gateway.ledger.watermarks import PRUNED, load_watermark
 
-# By backend and account number. The names are those of the rollups' columns.
-Figures = defaultdict[tuple[str, int], Counter[str]]
+Place = tuple[str, int, str]  # backend, account number, and the tag's value
 
 _REQUESTS_AT_ONCE = 5_000
+_MAX_TAGS_TO_LIST = 50
+
+_ROW = rollups.c
+_PLACE = (_ROW.backend, _ROW.account, _ROW.tag_value)
+_IN_SPANS = (_ROW.span_us == bindparam("span")) & (_ROW.tag == bindparam("name"))
+_WITHIN = _IN_SPANS & (_ROW.start_us >= bindparam("start")) & (_ROW.start_us < bindparam("end"))
+_SUMS = select(*_PLACE, *(func.sum(_ROW[name]) for name in STORED_FIGURES)).where(_WITHIN).group_by(*_PLACE)
+_ROWS = select(*_PLACE, *(_ROW[name] for name in STORED_FIGURES), _ROW.start_us).where(_WITHIN)
+_FIRST = select(func.min(_ROW.start_us)).where(_IN_SPANS, _ROW.start_us >= bindparam("start"))
+_NEXT_TAG = select(func.min(_ROW.tag)).where(_ROW.span_us == DAY_US, _ROW.tag > bindparam("after"))
 
 
 class Totals:
-    def __init__(self, connection: Connection) -> None:
-        self._connection = connection
-        self.accounts = {number: Account(*names) for number, *names in connection.execute(select(accounts))}
-        self._numbers = {account: number for number, account in self.accounts.items()}
+    """One view of the ledger."""
 
-    def between(self, since_us: int, until_us: int) -> Figures:
-        """Both times are slice boundaries."""
-        figures: Figures = defaultdict(Counter)
-        whole_from_us = min(ceil_to(since_us, ROLLUP_US), until_us)
-        whole_until_us = max(floor_to(until_us, ROLLUP_US), whole_from_us)
-        for table in (usage_rollups, cost_rollups):
-            self._add_rollups(figures, table, whole_from_us, whole_until_us)
-        for start_us, end_us in ((since_us, whole_from_us), (whole_until_us, until_us)):
-            if start_us < end_us:
-                self._add_requests(figures, start_us, end_us)
-                self._add_slices(figures, start_us, end_us)
-        return figures
+    def __init__(self, connection: Connection) -> None:
+        self.connection = connection
+        self.accounts = {number: Account(*names) for number, *names in connection.execute(select(accounts))}
+        self.closes = load_closes(connection)
+        self.closed_until_us = self.closes[-1].until_us if self.closes else 0
+        self.pruned_until_us = load_watermark(connection, PRUNED)
+        self.first_beat_us, self.last_beat_us = connection.execute(
+            select(func.min(boots.c.first_beat_us), func.max(boots.c.last_beat_us))
+        ).one()
+        self._edges: dict[tuple[int, int], Postings] = {}
+
+    def boundary_us(self, time_us: int) -> int:
+        """The latest time up to this one at which the totals can be cut."""
+        has_slices = time_us >= max(self.closed_until_us, self.pruned_until_us)
+        return floor_to(time_us, SLICE_US if has_slices else ROLLUP_US)
+
+    def between(self, since_us: int, until_us: int, tag: str = NO_TAG) -> dict[Place, Figures]:
+        """Both times are boundaries. With a tag, only requests that have it count, by payer and value."""
+        found: dict[Place, Figures] = {}
+        for place, figures in self._parts(since_us, until_us, tag):
+            found[place] = found[place].plus(figures) if place in found else figures
+        return found
 
     def next_activity_us(self, since_us: int) -> int | None:
         """The first time from `since_us` on whose rollup holds anything."""
         found = [
-            self._connection.scalar(select(func.min(column)).where(column >= floor_to(since_us, ROLLUP_US)))
-            for column in (usage_rollups.c.rollup_us, cost_rollups.c.rollup_us)
+            self.connection.scalar(_FIRST, {"span": span_us, "name": NO_TAG, "start": start_us})
+            for span_us, start_us in ((ROLLUP_US, floor_to(since_us, ROLLUP_US)), (INSTANT_US, since_us))
         ]
         return min((max(since_us, time_us) for time_us in found if time_us is not None), default=None)
 
-    def _add_rollups(self, figures: Figures, table: Table, start_us: int, end_us: int) -> None:
-        amounts = [column for column in table.columns if not column.primary_key]
-        query = (
-            select(table.c.backend, table.c.account, *map(func.sum, amounts))
-            .where(table.c.rollup_us >= start_us, table.c.rollup_us < end_us)
-            .group_by(table.c.backend, table.c.account)
-        )
-        for backend, account, *sums in self._connection.execute(query):
-            figures[backend, account].update({c.name: int(n) for c, n in zip(amounts, sums, strict=True)})
+    def tag_names(self) -> list[str]:
+        names = [NO_TAG]
+        while len(names) <= _MAX_TAGS_TO_LIST and (
+            name := self.connection.scalar(_NEXT_TAG, {"after": names[-1]})
+        ):
+            names.append(name)
+        return names[1:]
 
-    def _add_requests(self, figures: Figures, start_us: int, end_us: int) -> None:
-        query = select(requests.c.record).where(requests.c.start_us >= start_us, requests.c.start_us < end_us)
-        records: Iterator[bytes] = iter(self._connection.scalars(query))
-        while groups := group_requests(map(decode_request, islice(records, _REQUESTS_AT_ONCE))):
-            for group in groups:
-                figures[group.backend, self._numbers[group.account]].update(
-                    usage_of(group.requests)._asdict()
-                )
+    def _parts(self, since_us: int, until_us: int, tag: str) -> Iterator[tuple[Place, Figures]]:
+        window = {"span": INSTANT_US, "name": tag, "start": since_us, "end": until_us}
+        for backend, account, value, *stored, time_us in self.connection.execute(_ROWS, window):
+            figures = Figures(*stored)
+            if not time_us % ROLLUP_US:  # an invoice's difference is in its month's last second
+                figures = figures._replace(adjustments_nano=figures.direct_nano)
+            yield (backend, account, value), figures
+        for span_us, start_us, end_us in _cover(since_us, until_us, spans_us(tag)):
+            if span_us == SLICE_US:
+                edge = self._edge(start_us, end_us).by_rollup.items()
+                yield from ((key[2:], figures) for key, figures in edge if key[0] == tag)
+            else:
+                window = {"span": span_us, "name": tag, "start": start_us, "end": end_us}
+                for row in self.connection.execute(_SUMS, window):
+                    yield row[:3], Figures(*map(int, row[3:]))
 
-    def _add_slices(self, figures: Figures, start_us: int, end_us: int) -> None:
-        in_rollup = cost_rollups.c.rollup_us == floor_to(start_us, ROLLUP_US)
-        for backend in self._connection.scalars(select(cost_rollups.c.backend).where(in_rollup).distinct()):
-            for rent_nano, charges_nano in totals_between(self._connection, backend, start_us, end_us):
-                for name, amounts in (("rent_nano", rent_nano), ("charges_nano", charges_nano)):
-                    for account, amount_nano in amounts.items():
-                        figures[backend, account][name] += amount_nano
+    def _edge(self, start_us: int, end_us: int) -> Postings:
+        if (postings := self._edges.get((start_us, end_us))) is None:
+            postings = self._edges[start_us, end_us] = Postings()
+            numbers = {account: number for number, account in self.accounts.items()}
+            started = (requests.c.start_us >= start_us) & (requests.c.start_us < end_us)
+            records: Iterator[bytes] = iter(self.connection.scalars(select(requests.c.record).where(started)))
+            while groups := group_requests(map(decode_request, islice(records, _REQUESTS_AT_ONCE))):
+                post_usage(postings, groups, numbers)
+            post_between(self.connection, postings, start_us, end_us)
+        return postings
+
+
+def _cover(since_us: int, until_us: int, spans: Sequence[int]) -> Iterator[tuple[int, int, int]]:
+    """Each span that is used, with the range that it covers. What is left over lies within one rollup."""
+    if since_us >= until_us:
+        return
+    if not spans:
+        yield SLICE_US, since_us, until_us
+        return
+    start_us = min(ceil_to(since_us, spans[0]), until_us)
+    end_us = max(floor_to(until_us, spans[0]), start_us)
+    yield from _cover(since_us, start_us, spans[1:])
+    if start_us < end_us:
+        yield spans[0], start_us, end_us
+    yield from _cover(end_us, until_us, spans[1:])

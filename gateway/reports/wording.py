@@ -1,4 +1,4 @@
-"""Reports and explanations laid out for people: labels, tables and sentences, with no printing."""
+"""Requests laid out for people, and the labels, tables and sentences of all such layouts. No printing."""
 
 from collections.abc import Iterator, Mapping
 from decimal import Decimal
@@ -38,54 +38,13 @@ def request_cells(row: Data) -> tuple[object, ...]:
     )
 
 
-def report_lines(report: Data) -> Iterator[dict[str, Any]]:
-    """The rows, then the overhead lines, as one flat list whose costs add up to the total."""
-    yield from report["rows"]
-    for line, cost_usd in report["overhead_usd"].items():
-        yield {"overhead": line, "cost_usd": cost_usd}
-
-
-def describe_report(report: Data) -> Iterator[Block]:
-    by, total_usd = report["by"], report["total_usd"]
-    bounds = [f"{word} {report[word]}" for word in ("since", "until") if report[word]]
-    yield f"Spend by {by}, {' '.join(bounds) or 'whole ledger'} ({report['tz']})"
-    yield ""
-
-    def line(label: str, cost_usd: str, row: Data | None = None) -> tuple[object, ...]:
-        share = f"{Decimal(cost_usd) / Decimal(total_usd):.1%}" if Decimal(total_usd) else None
-        keys = ("fare_usd", "requests", "input_tokens", "output_tokens")
-        return label, cost_usd, share, *(row[key] if row else "" for key in keys)
-
-    yield Table(
-        (by, "cost $", "share", "fare $", "requests", "input tokens", "output tokens"),
-        [
-            *(line(row[by] or "(none)", row["cost_usd"], row) for row in report["rows"]),
-            *(line(f"overhead: {name}", usd) for name, usd in report["overhead_usd"].items()),
-            line("total", total_usd, report["rows_total"]),
-        ],
-    )
-    yield ""
-    yield from _report_notes(report)
-
-
-def _report_notes(report: Data) -> Iterator[str]:
-    if "rent_usd" in report:
-        rent_usd, charges_usd = report["rent_usd"], report["per_token_charges_usd"]
-        yield f"The total is ${rent_usd} of rent and ${charges_usd} billed per token."
-    yield "Cost is a share of the bill, for chargeback. A fare prices the work alone, as on a busy backend."
-    if report.get("recovery_ratio") is not None:
-        yield f"Fares recover {report['recovery_ratio']:.1%} of the rent."
-    if estimated := report["rows_total"]["estimated_requests"]:
-        share = report["estimated_share"] or 0
-        yield f"Tokens are estimated for {estimated:,} request(s), with {share:.1%} of the fares."
-    for one in report.get("bypass", ()):
-        yield (
-            f"At least {one['input_tokens']:,} input and {one['output_tokens']:,} output tokens reached "
-            f"{one['backend']} without passing the gateway."
-        )
-    if report["provisional"]:
-        yield f"Settled until {report['settled_until']}. Later costs are provisional while a gateway runs."
-    yield from (f"Warning: {warning}" for warning in report["warnings"])
+def dollars(usd: str | None, *, exact: bool = False) -> str | None:
+    """To the cent, or with all of the places that it needs."""
+    if usd is None:
+        return None
+    amount = Decimal(usd)
+    places = max(2, len(usd.partition(".")[2].rstrip("0"))) if exact else 2
+    return f"{amount:z,.{places}f}"
 
 
 def describe_request(explanation: Data) -> Iterator[Block]:
@@ -94,10 +53,13 @@ def describe_request(explanation: Data) -> Iterator[Block]:
     cached = "cached not reported" if one["cached_tokens"] is None else f"{one['cached_tokens']:,} cached"
     details = [f"HTTP {one['status']}" if one["status"] else None, one["cause"]]
     took = None if one["outcome"] == "running" else f"after {one['duration_s']:.3f} s"
+    late = "late" if one["outcome"] == "ok" and not one["on_time"] else None
     yield Fields(
         [
             *((key, one[key]) for key in ("time", "tenant", "model", "route", "class", "tier")),
-            ("outcome", ", ".join(filter(None, [one["outcome"], *details, took]))),
+            *((key.replace("_", " "), one[key]) for key in ("cost_centre", "key_id") if one[key]),
+            *(("tag", f"{name}={value}") for name, value in one["tags"].items()),
+            ("outcome", ", ".join(filter(None, [one["outcome"], *details, took, late]))),
             *([("held", f"{one['held_s']:.3f} s in the gateway's queue")] if one["held_s"] else []),
             (
                 "predicted",
@@ -118,6 +80,8 @@ def describe_request(explanation: Data) -> Iterator[Block]:
     yield ""
     yield f"Fare: ${one['fare_usd']}"
     yield _describe_fare(one)
+    if (correction := one["price_correction"]) is not None:
+        yield f"  That was the fare as quoted. The price was corrected on {correction['made'][:10]}."
     yield ""
     yield "Cost: not settled yet" if one["cost_usd"] is None else f"Cost: ${one['cost_usd']}"
     yield _describe_cost(one)

@@ -59,7 +59,11 @@ def test_days_add_up_to_the_month(two_months, zone):
         for n in range(30)
     ]
     assert sum(nano(day["total_usd"]) for day in days) == nano(month["total_usd"])
-    assert [row for day in days for row in day["rows"]] == month["rows"]
+    alone, together = (
+        [row | {"billed_usd": 0} for row in rows]
+        for rows in ([row for day in days for row in day["rows"]], month["rows"])
+    )
+    assert alone == together
 
 
 def test_a_period_is_exact_to_the_second(tmp_path):
@@ -77,7 +81,7 @@ def test_a_period_is_exact_to_the_second(tmp_path):
 def test_a_finer_period_says_what_it_covered(two_months):
     report = spend_report(two_months, period=parse_period(since="2026-11-01T00:00:00.7"))
     assert datetime.fromisoformat(report["since"]) == START
-    assert "whole seconds" in report["warnings"][0]
+    assert "by the second" in report["warnings"][0]
 
 
 @pytest.mark.parametrize(
@@ -102,7 +106,15 @@ def test_a_bad_period_is_the_users_error(given):
 def test_no_ledger_is_an_empty_report_with_every_overhead_line(tmp_path):
     report = spend_report(tmp_path / "none")
     assert (report["rows"], report["total_usd"]) == ([], "0.000000000")
-    assert list(report["overhead_usd"]) == ["idle", "unavailable", "shadow", "replay", "failed", "unobserved"]
+    assert list(report["overhead_usd"]) == [
+        "idle",
+        "unavailable",
+        "shadow",
+        "replay",
+        "failed",
+        "unobserved",
+        "invoice_difference",
+    ]
     assert not (tmp_path / "none").exists()
 
 

@@ -31,6 +31,7 @@ def upgrade() -> None:
         sa.Column("record", sa.LargeBinary(), nullable=False),
     )
     op.create_index("requests_by_start", "requests", ["start_us"])
+    op.create_index("requests_by_tenant", "requests", ["tenant", "start_us"])
     op.create_table(
         "open_requests",
         sa.Column("request_key", INT, primary_key=True, autoincrement=False),
@@ -42,6 +43,7 @@ def upgrade() -> None:
         "tariffs",
         sa.Column("boot", INT, primary_key=True, autoincrement=False),
         sa.Column("version", INT, primary_key=True, autoincrement=False),
+        sa.Column("backend", sa.Text(), nullable=False),
         sa.Column("record", sa.LargeBinary(), nullable=False),
     )
     op.create_table(
@@ -74,23 +76,33 @@ def upgrade() -> None:
         "accounts",
         sa.Column("number", INT, primary_key=True, autoincrement=False),
         sa.Column("tenant", sa.Text(), nullable=False),
+        sa.Column("cost_centre", sa.Text(), nullable=False),
         sa.Column("model", sa.Text(), nullable=False),
         sa.Column("request_class", sa.Text(), nullable=False),
     )
-    op.create_index("accounts_by_name", "accounts", ["tenant", "model", "request_class"], unique=True)
+    op.create_index(
+        "accounts_by_name", "accounts", ["tenant", "cost_centre", "model", "request_class"], unique=True
+    )
     op.create_table(
-        "usage_rollups",
-        sa.Column("rollup_us", INT, primary_key=True, autoincrement=False),
+        "rollups",
+        sa.Column("span_us", INT, primary_key=True, autoincrement=False),
+        sa.Column("tag", sa.Text(), primary_key=True, autoincrement=False),
+        sa.Column("start_us", INT, primary_key=True, autoincrement=False),
         sa.Column("backend", sa.Text(), primary_key=True, autoincrement=False),
         sa.Column("account", INT, primary_key=True, autoincrement=False),
+        sa.Column("tag_value", sa.Text(), primary_key=True, autoincrement=False),
         sa.Column("requests", INT, nullable=False),
         sa.Column("failed_requests", INT, nullable=False),
         sa.Column("estimated_requests", INT, nullable=False),
+        sa.Column("on_time_requests", INT, nullable=False),
         sa.Column("input_tokens", INT, nullable=False),
         sa.Column("cached_tokens", INT, nullable=False),
         sa.Column("output_tokens", INT, nullable=False),
         sa.Column("fare_nano", INT, nullable=False),
         sa.Column("estimated_fare_nano", INT, nullable=False),
+        sa.Column("rent_nano", INT, nullable=False),
+        sa.Column("charges_nano", INT, nullable=False),
+        sa.Column("rented_us", INT, nullable=False),
         sqlite_with_rowid=False,
     )
     op.create_table(
@@ -126,16 +138,24 @@ def upgrade() -> None:
         sa.Column("request_costs", sa.LargeBinary(), nullable=True),
     )
     op.create_table(
-        "cost_rollups",
-        sa.Column("rollup_us", INT, primary_key=True, autoincrement=False),
-        sa.Column("backend", sa.Text(), primary_key=True, autoincrement=False),
-        sa.Column("account", INT, primary_key=True, autoincrement=False),
-        sa.Column("rent_nano", INT, nullable=False),
-        sa.Column("charges_nano", INT, nullable=False),
-        sqlite_with_rowid=False,
-    )
-    op.create_table(
         "request_costs",
         sa.Column("request_key", INT, primary_key=True, autoincrement=False),
         sa.Column("cost_nano", INT, nullable=False),
+    )
+    op.create_table(
+        "price_corrections",
+        sa.Column("number", INT, primary_key=True, autoincrement=False),
+        sa.Column("start_us", INT, nullable=False),
+        sa.Column("end_us", INT, nullable=False),
+        sa.Column("record", sa.LargeBinary(), nullable=False),
+    )
+    op.create_table(
+        "closes",
+        sa.Column("until_us", INT, primary_key=True, autoincrement=False),
+        sa.Column("record", sa.LargeBinary(), nullable=False),
+    )
+    op.create_table(
+        "watermarks",
+        sa.Column("name", sa.Text(), primary_key=True, autoincrement=False),
+        sa.Column("time_us", INT, nullable=False),
     )

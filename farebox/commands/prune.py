@@ -1,0 +1,30 @@
+"""`farebox prune`."""
+
+from typing import Annotated
+
+import typer
+
+from farebox import output
+from farebox.ledger_options import ZoneOption, find_ledger
+from farebox.options import ConfigOption, Format, FormatOption
+
+
+def prune(
+    until: Annotated[
+        str, typer.Option(metavar="TIME", help="Drop those that started before this date or time.")
+    ],
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Count them, and drop nothing.")] = False,
+    tz: ZoneOption = None,
+    output_format: FormatOption = Format.table,
+    config: ConfigOption = None,
+) -> None:
+    """Drop old request rows. Their totals stay."""
+    from gateway.books.pruning import drop_requests
+    from gateway.books.wording import describe_pruning
+    from gateway.reports.period import parse_period
+
+    ledger = find_ledger(config, quiet=True)
+    period = parse_period(until=until, tz=tz, default_tz=ledger.chargeback.tz)
+    output.print_record(
+        drop_requests(ledger.data_dir, period, dry_run=dry_run), output_format, describe_pruning
+    )

@@ -1,0 +1,176 @@
+"""Reconciling a month's metered rent with its invoice, and freezing it. A close is one transaction."""
+
+from dataclasses import dataclass
+from decimal import Decimal
+from operator import attrgetter
+from pathlib import Path
+from typing import Any
+
+from gateway.invoices import Invoice
+from gateway.ledger.bypass import bypass_tokens
+from gateway.ledger.catch_up import existing_ledger
+from gateway.ledger.closes import Close, save_close
+from gateway.ledger.grid import SLICE_US
+from gateway.ledger.rollups import post_invoice_difference, total_of
+from gateway.ledger.watermarks import first_open_us
+from gateway.overhead import Spread
+from gateway.reports.cells import Cell, Cells, summed
+from gateway.reports.period import Period, as_closed
+from gateway.reports.question import Grouping
+from gateway.reports.sheet import tabulate
+from gateway.reports.spreading import INVOICE_LINE
+from gateway.reports.standing import damage_warnings
+from gateway.reports.totals import Totals
+from policies.errors import FareboxError, InputError
+from policies.money import format_usd
+
+_LONG_ABSENCE_US = 3_600_000_000
+
+
+@dataclass(frozen=True)
+class Terms:
+    spread: Spread
+    max_difference: Decimal  # as a share of the metered rent
+    accept: bool = False  # a larger difference
+    lock_earlier: bool = False  # months that were never closed
+    dry_run: bool = False
+    note: str | None = None
+
+
+def close_month(data_dir: Path, month: Period, invoice: Invoice, terms: Terms, now_us: int) -> dict[str, Any]:
+    """The reconciliation. Its `outcome` is `closed`, `already_closed`, `dry_run` or `stopped`."""
+    with existing_ledger(data_dir) as database, database.writing() as connection:
+        totals = Totals(connection)
+        month = as_closed(month, totals.closes)
+        earlier = next((close for close in totals.closes if close.month == month.month), None)
+        if earlier is None:
+            _check_can_close(totals, month, terms, now_us)
+        elif (earlier.invoice_nano, earlier.since_us) != (invoice.total_nano, month.since_us):
+            raise InputError(
+                f"{month.month} ({earlier.tz}) was closed at ${_plain(earlier.invoice_nano)}, and a closed "
+                "month never changes; add a later credit or charge to the open month's invoice"
+            )
+        metered = tabulate(totals, Grouping(()), month, Spread()).metered
+        metered.pop(Cell(line=INVOICE_LINE), None)
+        whole = total_of(metered.values())
+        difference_nano = invoice.total_nano - whole.rent_nano
+        is_large = abs(difference_nano) > terms.max_difference * whole.rent_nano
+        outcome = "stopped" if is_large and not terms.accept else "closed"
+        outcome = "already_closed" if earlier else "dry_run" if terms.dry_run else outcome
+        if outcome == "closed":
+            post_invoice_difference(connection, month.until_us - SLICE_US, difference_nano)
+            save_close(connection, _close(totals, month, whole.rent_nano, invoice, terms, now_us))
+        return {
+            "month": month.month,
+            "tz": str(month.zone),
+            "outcome": outcome,
+            "invoice_usd": format_usd(invoice.total_nano),
+            "metered_rent_usd": format_usd(whole.rent_nano),
+            "difference_usd": format_usd(difference_nano),
+            "difference_share": round(difference_nano / whole.rent_nano, 6) if whole.rent_nano else None,
+            "max_difference_share": float(terms.max_difference),
+            "per_token_charges_usd": format_usd(whole.charges_nano),
+            "total_usd": format_usd(invoice.total_nano + whole.charges_nano),
+            "overhead_rule": earlier.overhead_rule if earlier else terms.spread.rule,
+            "backends": _by_backend(metered, invoice),
+            "notes": [*invoice.notes, *([] if earlier else _hints(totals, month, metered, now_us))],
+        }
+
+
+def _check_can_close(totals: Totals, month: Period, terms: Terms, now_us: int) -> None:
+    if month.since_us < totals.closed_until_us:
+        latest = totals.closes[-1]
+        raise InputError(
+            f"{month.month} ({month.zone}) begins before the end of {latest.month} ({latest.tz}), which is "
+            "closed; months are closed in order and in one time zone"
+        )
+    first_us = totals.next_activity_us(month.since_us)
+    if first_us is None or first_us >= month.until_us:
+        raise InputError(f"the ledger holds nothing for {month.month}")
+    if terms.dry_run:
+        return
+    if now_us < month.until_us:
+        raise InputError(
+            f"{month.month} does not end until {month.iso(month.until_us)}; --dry-run compares it so far"
+        )
+    open_from_us = first_open_us(totals.connection)
+    if open_from_us is not None and open_from_us < month.until_us:
+        raise FareboxError(
+            f"costs from {month.iso(open_from_us)} on are not settled, because a request from then is still "
+            "running or a gateway has been silent since; try again when it has ended"
+        )
+    unclosed_us = totals.next_activity_us(totals.closed_until_us)
+    if unclosed_us is not None and unclosed_us < month.since_us and not terms.lock_earlier:
+        raise InputError(
+            f"{month.local(unclosed_us):%Y-%m} has costs and is not closed; close it first, or pass "
+            f"--lock-earlier to freeze all before {month.month} as it was metered"
+        )
+
+
+def _close(
+    totals: Totals, month: Period, metered_nano: int, invoice: Invoice, terms: Terms, now_us: int
+) -> Close:
+    spread = terms.spread
+    return Close(
+        month=str(month.month),
+        tz=str(month.zone),
+        since_us=month.since_us,
+        until_us=month.until_us,
+        closed_us=now_us,
+        metered_nano=metered_nano,
+        invoice_nano=invoice.total_nano,
+        invoice_sha256=invoice.sha256,
+        overhead_rule=spread.rule,
+        shares=dict(spread.shares),
+        cost_centres={
+            name: spread.cost_centres[name] for name in spread.shares if name in spread.cost_centres
+        },
+        bypass=bypass_tokens(totals.connection, month.since_us, month.until_us),
+        warnings=damage_warnings(totals.connection),
+        note=terms.note,
+    )
+
+
+def _by_backend(metered: Cells, invoice: Invoice) -> list[dict[str, Any]]:
+    """An invoice's line counts for a backend if it names that one alone."""
+    backends = summed(metered.items(), attrgetter("backend"))
+    rented = {name: one for name, one in sorted(backends.items()) if one.rent_nano}
+    invoiced_nano: dict[str, int] = {}
+    for line in invoice.lines:
+        if len(named := rented.keys() & set(line.names)) == 1:
+            name = named.pop()
+            invoiced_nano[name] = invoiced_nano.get(name, 0) + line.amount_nano
+    rows = []
+    for name, one in rented.items():
+        nano = invoiced_nano.get(name)
+        rows.append(
+            {
+                "backend": name,
+                "rented_hours": round(one.rented_us / 3.6e9, 6),
+                "metered_usd": format_usd(one.rent_nano),
+                "invoice_usd": None if nano is None else format_usd(nano),
+                "difference_usd": None if nano is None else format_usd(nano - one.rent_nano),
+            }
+        )
+    return rows
+
+
+def _hints(totals: Totals, month: Period, metered: Cells, now_us: int) -> list[str]:
+    """What the ledger knows that may explain a difference."""
+    hints = []
+    first_us, last_us = totals.first_beat_us, totals.last_beat_us
+    if first_us is not None and first_us > month.since_us + _LONG_ABSENCE_US:
+        hints.append(
+            f"Nothing was metered before {month.iso(first_us, 'minutes')}, when a gateway first ran."
+        )
+    if last_us is not None and last_us < min(month.until_us, now_us) - _LONG_ABSENCE_US:
+        hints.append(f"Nothing was metered after {month.iso(last_us, 'minutes')}, when a gateway last ran.")
+    if unobserved_nano := sum(one.rent_nano for cell, one in metered.items() if cell.line == "unobserved"):
+        hints.append(
+            f"${_plain(unobserved_nano)} of the metered rent is for time when no gateway was running."
+        )
+    return hints + damage_warnings(totals.connection)
+
+
+def _plain(nano: int) -> str:
+    return f"{Decimal(format_usd(nano)):,.2f}"

@@ -1,0 +1,124 @@
+"""Correcting a backend's price for a period that is not closed, and settling that period again."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from sqlalchemy import Connection, select
+
+from backends.catalog.names import did_you_mean
+from gateway.config.backend import TokenPricesConfig
+from gateway.config.problems import validate_data
+from gateway.config.values import MAX_PRICE_USD, parse_usd
+from gateway.ledger.catch_up import existing_ledger, settle
+from gateway.ledger.corrections import Correction, save_correction
+from gateway.ledger.facts import Heartbeat
+from gateway.ledger.grid import SLICE_US, floor_to
+from gateway.ledger.heartbeats import listed_backends
+from gateway.ledger.rollups import total_of
+from gateway.ledger.schema import boots
+from gateway.ledger.unsettled import mark_unsettled, unsettled_stretches
+from gateway.reports.period import Period
+from gateway.reports.standing import describe_correction
+from gateway.reports.totals import Totals
+from gateway.reports.wording import dollars
+from policies.errors import InputError
+from policies.money import format_usd, nano_from_usd
+from policies.tariff import TokenPrices
+
+Price = int | TokenPrices  # nano-dollars an hour, or list prices
+
+
+def parse_price(usd_per_hour: str | None, usd_per_million_tokens: str | None) -> Price:
+    if (usd_per_hour is None) == (usd_per_million_tokens is None):
+        raise InputError("give either --usd-per-hour or --usd-per-million-tokens")
+    if usd_per_million_tokens is None:
+        try:
+            if (usd := parse_usd(usd_per_hour)) > MAX_PRICE_USD:
+                raise ValueError(f"is too large; the most is {MAX_PRICE_USD}")
+        except ValueError as error:
+            raise InputError(f"--usd-per-hour: {error}") from None
+        return nano_from_usd(usd)
+    written = dict(part.strip().partition("=")[::2] for part in usd_per_million_tokens.split(","))
+    prices, _ = validate_data(TokenPricesConfig, written, Path(), {})
+    if prices is None:
+        raise InputError("--usd-per-million-tokens: write it like input=0.14,cached_input=0.0028,output=0.28")
+    return prices.in_nano()
+
+
+def correct_price(
+    data_dir: Path,
+    backend: str,
+    period: Period,
+    price: Price,
+    *,
+    note: str | None,
+    now_us: int,
+    on_progress: Callable[[float], None] = lambda _: None,
+) -> dict[str, Any]:
+    """It holds up to the present at most, or it would silently override later changes to the config.
+
+    If this is interrupted, whatever next settles the ledger finishes it.
+    """
+    with existing_ledger(data_dir) as database:
+        with database.writing() as connection:
+            totals = Totals(connection)
+            start_us = floor_to(max(period.since_us, totals.first_beat_us or 0), SLICE_US)
+            end_us = floor_to(min(period.until_us, now_us), SLICE_US)
+            _check_can_correct(totals, backend, period, start_us, end_us)
+            before_nano = _cost_nano(totals, backend, start_us, end_us)
+            if isinstance(price, TokenPrices):
+                correction = Correction(backend, start_us, end_us, now_us, token_prices=price, note=note)
+            else:
+                correction = Correction(backend, start_us, end_us, now_us, price, note=note)
+            save_correction(connection, correction)
+            mark_unsettled(connection, [backend], start_us, end_us)
+        while not settle(database, draft_after_us=0, deadline_s=0):
+            with database.reading() as connection:
+                stretches = [one for one in unsettled_stretches(connection) if one.backend == backend]
+            done_us = min((one.drafted_until_us for one in stretches), default=end_us)
+            on_progress(min(max((done_us - start_us) / (end_us - start_us), 0.0), 1.0))
+        with database.reading() as connection:
+            after_nano = _cost_nano(Totals(connection), backend, start_us, end_us)
+            still_listed = _listed_rate_nano(connection, backend)
+    warnings = []
+    if period.until_us >= now_us and still_listed not in (None, correction.rent_nano_per_hour):
+        rate = dollars(format_usd(still_listed or 0), exact=True)
+        warnings.append(
+            f"A running gateway still has {backend} at ${rate} an hour. Change its config, and then run this "
+            "again to cover the time between."
+        )
+    return {
+        **describe_correction(correction, period),
+        "before_usd": format_usd(before_nano),
+        "after_usd": format_usd(after_nano),
+        "warnings": warnings,
+    }
+
+
+def _check_can_correct(totals: Totals, backend: str, period: Period, start_us: int, end_us: int) -> None:
+    for limit_us, reason in (
+        (totals.closed_until_us, "is closed, and never changes"),
+        (totals.pruned_until_us, "has had its requests dropped, so it cannot be settled again"),
+    ):
+        if start_us < limit_us:
+            raise InputError(f"the ledger before {period.iso(limit_us)} {reason}; start there or later")
+    listed = listed_backends(totals.connection, start_us, end_us) if start_us < end_us else ()
+    if backend not in listed:
+        others = did_you_mean(backend, listed) or f"it has {', '.join(sorted(listed)[:20]) or 'none'}"
+        raise InputError(f"the ledger has no backend {backend!r} in that period; {others}")
+
+
+def _cost_nano(totals: Totals, backend: str, start_us: int, end_us: int) -> int:
+    found = totals.between(start_us, end_us)
+    return total_of(figures for place, figures in found.items() if place[0] == backend).cost_nano
+
+
+def _listed_rate_nano(connection: Connection, backend: str) -> int | None:
+    records = connection.scalars(select(boots.c.last_beat).where(~boots.c.closed))
+    beats = (msgspec.msgpack.decode(record, type=Heartbeat) for record in records.all() if record)
+    return max(
+        (one.rent_nano_per_hour for beat in beats for one in beat.backends if one.name == backend),
+        default=None,
+    )

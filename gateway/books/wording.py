@@ -1,0 +1,65 @@
+"""A close and a correction, laid out for people."""
+
+from collections.abc import Iterator
+
+from gateway.reports.wording import Block, Data, Fields, Table, dollars
+
+_RULES = {
+    "lines": "stays on its own lines",
+    "usage": "is spread by usage",
+    "shares": "is spread by fixed shares",
+}
+
+
+def describe_close(close: Data) -> Iterator[Block]:
+    share = close["difference_share"]
+    yield f"Reconciling {close['month']} ({close['tz']})"
+    yield ""
+    money = ("metered_usd", "invoice_usd", "difference_usd")
+    rows = [
+        (one["backend"], f"{one['rented_hours']:,.2f}", *(dollars(one[key]) for key in money))
+        for one in close["backends"]
+    ]
+    total = ("total", "", *(dollars(close[key]) for key in ("metered_rent_usd", *money[1:])))
+    yield Table(("backend", "hours", "metered $", "invoice $", "difference $"), [*rows, total])
+    yield ""
+    if share is not None:
+        yield f"The invoice is {abs(share):.2%} {'below' if share < 0 else 'above'} the metered rent."
+    if close["total_usd"] != close["invoice_usd"]:
+        charges, in_all = dollars(close["per_token_charges_usd"]), dollars(close["total_usd"])
+        yield f"${charges} billed per token is not reconciled, and comes on top: ${in_all} in all."
+    yield from close["notes"]
+    yield ""
+    yield {
+        "closed": f"{close['month']} is closed. Its overhead {_RULES[close['overhead_rule']]}.",
+        "already_closed": f"{close['month']} was already closed with this amount.",
+        "dry_run": "Nothing was changed.",
+        "stopped": f"{close['month']} is not closed.",
+    }[close["outcome"]]
+
+
+def describe_repricing(done: Data) -> Iterator[Block]:
+    prices = done["usd_per_million_tokens"]
+    price = (
+        f"${dollars(done['usd_per_hour'], exact=True)} an hour"
+        if prices is None
+        else ", ".join(
+            f"${dollars(usd, exact=True)} a million {kind.replace('_', ' ')} tokens"
+            for kind, usd in prices.items()
+        )
+    )
+    yield f"Corrected {done['backend']} to {price}, and settled it again."
+    yield Fields(
+        [
+            ("since", done["since"]),
+            ("until", done["until"]),
+            ("cost before", f"${dollars(done['before_usd'])}"),
+            ("cost now", f"${dollars(done['after_usd'])}"),
+        ]
+    )
+    yield from (f"Warning: {warning}" for warning in done["warnings"])
+
+
+def describe_pruning(done: Data) -> Iterator[Block]:
+    verb = "Dropped" if done["dropped"] else "Would drop"
+    yield f"{verb} {done['requests']:,} request(s) from before {done['before']}. Their totals stay."

@@ -1,0 +1,46 @@
+"""Closed months. Nothing before the end of the latest one can change."""
+
+import msgspec
+from msgspec import Struct
+from sqlalchemy import Connection, func, select
+
+from gateway.ledger import bulk
+from gateway.ledger.schema import closes
+
+_UNTIL = select(func.max(closes.c.until_us))
+_ALL = select(closes.c.record).order_by(closes.c.until_us)
+
+
+class Close(Struct, frozen=True):
+    """A stored format. It holds all that the month's report would otherwise take from the present."""
+
+    month: str
+    tz: str
+    since_us: int
+    until_us: int
+    closed_us: int
+    metered_nano: int
+    invoice_nano: int
+    invoice_sha256: str | None  # None if it was given as one amount
+    overhead_rule: str
+    shares: dict[str, int]
+    cost_centres: dict[str, str]  # of the tenants with shares
+    bypass: dict[str, tuple[int, int]]
+    warnings: list[str]
+    note: str | None = None
+
+
+_decode = msgspec.msgpack.Decoder(Close).decode
+
+
+def closed_until_us(connection: Connection) -> int:
+    return connection.scalar(_UNTIL) or 0
+
+
+def load_closes(connection: Connection) -> list[Close]:
+    """Oldest first."""
+    return [_decode(record) for record in connection.scalars(_ALL)]
+
+
+def save_close(connection: Connection, close: Close) -> None:
+    bulk.insert(connection, closes, [(close.until_us, msgspec.msgpack.encode(close))])

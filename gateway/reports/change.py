@@ -1,0 +1,114 @@
+"""Why a cost differs from the last period's. The parts add up to the difference exactly.
+
+- price: this period's cost, less what it would have been at each backend's earlier price.
+- volume: the change in tokens, at the earlier cost of a token.
+- mix: the change in the fare of a token (models, backends, lengths, cache hits), at the earlier prices.
+- utilisation: the rest, which is the change in what was paid for each dollar of fares.
+- corrections: invoices' differences and adjustments, which say nothing of either period's traffic.
+"""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from datetime import timedelta
+from fractions import Fraction
+from typing import NamedTuple
+
+from gateway.ledger.grid import ROLLUP_US, ceil_to
+from gateway.ledger.rollups import total_of
+from gateway.reports.cells import Cells, summed
+from gateway.reports.period import BEGINNING_US, END_US, Period
+from gateway.reports.spreading import INVOICE_LINE
+
+_SAME_PRICE_WITHIN = Fraction(1, 10**6)  # rounding makes equal rates differ a little
+
+
+class Change(NamedTuple):
+    volume: int
+    mix: int
+    price: int
+    utilisation: int
+    corrections: int
+
+
+class _Measures(NamedTuple):
+    cost_nano: int
+    corrections_nano: int
+    repriced_cost_nano: int  # without the corrections
+    repriced_fare_nano: int
+    tokens: int
+
+
+def previous_period(period: Period, elapsed_until_us: int | None) -> Period | None:
+    """The month, days or span before. For a period that is still running, only as much as has passed."""
+    if period.since_us == BEGINNING_US or period.until_us == END_US:
+        return None
+    first, following = period.local(period.since_us).date(), period.local(period.until_us).date()
+    since_us = 2 * period.since_us - period.until_us
+    if (period.day_start_us(first), period.day_start_us(following)) == (period.since_us, period.until_us):
+        earlier = first - (following - first)
+        if first.day == following.day == 1:
+            year, month = divmod(
+                12 * (2 * first.year - following.year) + 2 * first.month - following.month - 1, 12
+            )
+            earlier = first.replace(year=max(year, 1970), month=month + 1)
+        since_us = period.day_start_us(
+            max(earlier, first.replace(year=1970, month=1, day=1) + timedelta(days=1))
+        )
+    until_us = period.since_us
+    if elapsed_until_us is not None:
+        elapsed_us = max(elapsed_until_us - period.since_us, 0)
+        until_us = min(until_us, ceil_to(since_us + elapsed_us, ROLLUP_US))
+    return replace(period, since_us=max(since_us, BEGINNING_US), until_us=until_us, month=None)
+
+
+def price_ratios(metered_before: Cells, metered_now: Cells) -> dict[str, Fraction]:
+    """Each backend's earlier mean price over its present one, where it had both and they differ."""
+    before, now = _prices(metered_before), _prices(metered_now)
+    ratios = {key[0]: before[key] / now[key] for key in before.keys() & now.keys()}
+    return {backend: ratio for backend, ratio in ratios.items() if abs(ratio - 1) > _SAME_PRICE_WITHIN}
+
+
+def split_change(cells_before: Cells, cells_now: Cells, ratios: Mapping[str, Fraction]) -> Change:
+    before, now = _measure(cells_before, {}), _measure(cells_now, ratios)
+    at_earlier_prices_nano = now.repriced_cost_nano - before.repriced_cost_nano
+    volume_nano = mix_nano = 0
+    if before.tokens > 0:
+        grown = Fraction(now.tokens, before.tokens)
+        volume_nano = round(before.repriced_cost_nano * (grown - 1))
+        if before.repriced_fare_nano > 0:
+            fares_grown = Fraction(now.repriced_fare_nano, before.repriced_fare_nano)
+            mix_nano = round(before.repriced_cost_nano * (fares_grown - grown))
+    elif now.tokens:
+        volume_nano = at_earlier_prices_nano
+    return Change(
+        volume=volume_nano,
+        mix=mix_nano,
+        price=now.cost_nano - now.corrections_nano - now.repriced_cost_nano,
+        utilisation=at_earlier_prices_nano - volume_nano - mix_nano,
+        corrections=now.corrections_nano - before.corrections_nano,
+    )
+
+
+def _prices(metered: Cells) -> dict[tuple[str, str], Fraction]:
+    prices = {}
+    for backend, one in summed(metered.items(), lambda cell: cell.backend).items():
+        if one.rent_nano > 0 and one.rented_us > 0:
+            prices[backend, "time"] = Fraction(one.rent_nano, one.rented_us)
+        elif one.fare_nano > 0 and one.tokens > 0:
+            prices[backend, "tokens"] = Fraction(one.fare_nano, one.tokens)
+    return prices
+
+
+def _measure(cells: Cells, ratios: Mapping[str, Fraction]) -> _Measures:
+    corrections_nano = 0
+    cost_nano = fare_nano = Fraction(0)
+    for cell, one in cells.items():
+        corrected_nano = (
+            one.cost_nano if cell.line == INVOICE_LINE else one.difference_nano + one.adjustments_nano
+        )
+        corrections_nano += corrected_nano
+        ratio = ratios.get(cell.backend, 1)
+        cost_nano += (one.cost_nano - corrected_nano) * ratio
+        fare_nano += one.fare_nano * ratio
+    whole = total_of(cells.values())
+    return _Measures(whole.cost_nano, corrections_nano, round(cost_nano), round(fare_nano), whole.tokens)

@@ -1,0 +1,66 @@
+"""What the rest of the present month should cost.
+
+The fleet is taken to go on at its rate of the last day, since it may have just changed. That is shared as the
+last seven days' cost was, so that a weekend does not stand for a week.
+"""
+
+from dataclasses import dataclass
+
+from gateway.ledger.grid import DAY_US, ROLLUP_US, floor_to
+from gateway.ledger.rollups import Figures
+from gateway.overhead import Spread
+from gateway.reports.cells import Cells
+from gateway.reports.period import END_US, Period, month_period
+from gateway.reports.question import Grouping
+from gateway.reports.sheet import Sheet, tabulate
+from gateway.reports.spreading import INVOICE_LINE
+from gateway.reports.totals import Totals
+from policies.money import divide_rounded
+
+_RATE_WINDOW_US = DAY_US
+_SHARES_WINDOW_US = 7 * DAY_US
+
+
+@dataclass(frozen=True)
+class Forecast:
+    month: Period
+    as_of_us: int
+    recent: Sheet
+    recent_nano: int
+    remaining_nano: int
+
+    def still_to_come_nano(self, recent_cells: Cells) -> int:
+        """For the part of the fleet's cost that these cells of `recent` stand for."""
+        return divide_rounded(self.remaining_nano * _usual_nano(recent_cells), self.recent_nano or 1)
+
+
+def forecast(
+    totals: Totals, grouping: Grouping, period: Period, spread: Spread, now_us: int
+) -> Forecast | None:
+    """None unless the period reaches the present, and a gateway has run in this month."""
+    month, as_of_us = month_period(period.local(now_us).date(), period.zone), totals.last_beat_us
+    if as_of_us is None or not (month.since_us <= as_of_us < month.until_us):
+        return None
+    if not period.since_us <= as_of_us < period.until_us:
+        return None
+
+    def latest(length_us: int) -> Period:
+        since_us = floor_to(max(as_of_us - length_us, totals.first_beat_us), ROLLUP_US)
+        return Period(since_us, END_US, period.zone)
+
+    day = latest(_RATE_WINDOW_US)
+    elapsed_us = as_of_us - max(day.since_us, totals.first_beat_us)
+    if not elapsed_us:
+        return None
+    day_nano = _usual_nano(tabulate(totals, Grouping(()), day, Spread()).cells)
+    remaining_nano = divide_rounded(day_nano * (month.until_us - as_of_us), elapsed_us)
+    recent = tabulate(totals, grouping, latest(_SHARES_WINDOW_US), spread)
+    return Forecast(month, as_of_us, recent, _usual_nano(recent.cells), remaining_nano)
+
+
+def _usual_nano(cells: Cells) -> int:
+    return sum(_uncorrected_nano(figures) for cell, figures in cells.items() if cell.line != INVOICE_LINE)
+
+
+def _uncorrected_nano(figures: Figures) -> int:
+    return figures.cost_nano - figures.difference_nano - figures.adjustments_nano

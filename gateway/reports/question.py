@@ -1,0 +1,39 @@
+"""What a spend report is asked for: its rows, its period, its reader, and who bears the overhead."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from gateway.overhead import Spread
+from gateway.reports.period import WHOLE_LEDGER, Period
+from policies.errors import InputError
+
+GROUPINGS = ("tenant", "cost_centre", "model", "backend", "class", "day")
+
+_SPELLINGS = {"cost-centre": "cost_centre", "cost-center": "cost_centre", "cost_center": "cost_centre"}
+_WITH_A_TAG = ("tenant", "cost_centre", "day")
+
+
+@dataclass(frozen=True)
+class Question:
+    by: str = "tenant"  # several are joined by commas
+    period: Period = WHOLE_LEDGER
+    tenant: str | None = None  # then the answer holds nothing of any other, and no total of the fleet
+    spread: Spread = field(default_factory=Spread)
+
+
+class Grouping(NamedTuple):
+    keys: tuple[str, ...]  # as a row names them
+    tag: str = ""  # the tag that one of them stands for
+
+
+def parse_grouping(by: str) -> Grouping:
+    """A tag with no name is left for the caller to refuse, who can say which names there are."""
+    words = (word.strip() for word in by.split(","))
+    keys = tuple(dict.fromkeys(_SPELLINGS.get(word, word) for word in words))
+    tags = [key for key in keys if key not in GROUPINGS]
+    for key in tags:
+        if not (key in ("user", "tag") or (key.startswith("tag:") and key.isprintable())):
+            raise InputError(f"by: {key!r} is not one of {', '.join(GROUPINGS)}, user or tag:NAME")
+    if tags and not set(keys) <= {tags[0], *_WITH_A_TAG}:
+        raise InputError(f"by: {tags[0]} can be combined only with {', '.join(_WITH_A_TAG)}")
+    return Grouping(keys, tags[0].removeprefix("tag").removeprefix(":") if tags else "")

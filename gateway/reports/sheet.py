@@ -1,0 +1,76 @@
+"""A period's figures in cells, with the overhead spread. Each calendar month is spread by itself."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from datetime import date, timedelta
+
+from gateway.ledger.accounts import OVERHEAD_LINES
+from gateway.ledger.grid import SLICE_US
+from gateway.ledger.rollups import NO_TAG
+from gateway.overhead import Spread
+from gateway.reports.cells import Cell, Cells, add_to, field_of, keeping, summed
+from gateway.reports.period import Period, following_month
+from gateway.reports.question import Grouping
+from gateway.reports.spreading import by_tag_value, spread_overhead
+from gateway.reports.totals import Totals
+
+_LINE_NAMES = dict(OVERHEAD_LINES)
+
+
+@dataclass
+class Sheet:
+    metered: Cells = field(default_factory=dict)  # by backend and line, before any spreading
+    cells: Cells = field(default_factory=dict)  # by tenant, backend, line, and the grouping's keys but a tag
+    tagged: Cells = field(default_factory=dict)  # by tenant and the grouping's keys, if a tag is one
+    rules: set[str] = field(default_factory=set)
+
+
+def tabulate(totals: Totals, grouping: Grouping, period: Period, spread: Spread) -> Sheet:
+    sheet, by_day = Sheet(), "day" in grouping.keys
+    kept = keeping("tenant", "backend", "line", *map(field_of, grouping.keys))
+    for _, month in _parts(totals, period, following_month):
+        days = list(_parts(totals, month, lambda day: day + timedelta(days=1))) if by_day else [("", month)]
+        cells = _cells(totals, days, NO_TAG)
+        _gather(sheet.metered, cells, keeping("backend", "line"))
+        rule = _spread_in(totals, month, spread)
+        sheet.rules.add(rule.rule)
+        if rule.rule != "lines":
+            cells = spread_overhead(cells, rule)
+        _gather(sheet.cells, cells, kept)
+        if grouping.tag:
+            _gather(sheet.tagged, by_tag_value(cells, _cells(totals, days, grouping.tag)), kept)
+    return sheet
+
+
+def _spread_in(totals: Totals, month: Period, asked: Spread) -> Spread:
+    close = next((close for close in totals.closes if close.until_us >= month.until_us), None)
+    if close is None or asked.overrides_close:
+        return asked
+    return Spread(close.overhead_rule, close.shares, close.cost_centres)
+
+
+def _gather(into: Cells, cells: Cells, key: Callable[[Cell], Cell]) -> None:
+    for cell, figures in summed(cells.items(), key).items():
+        add_to(into, cell, figures)
+
+
+def _cells(totals: Totals, days: list[tuple[str, Period]], tag: str) -> Cells:
+    cells: Cells = {}
+    for day, part in days:
+        for (backend, number, value), figures in totals.between(part.since_us, part.until_us, tag).items():
+            if number > 0:
+                add_to(cells, Cell(day, backend, *totals.accounts[number], value), figures)
+            else:
+                add_to(cells, Cell(day, backend, line=_LINE_NAMES[number]), figures)
+    return cells
+
+
+def _parts(totals: Totals, period: Period, following: Callable[[date], date]) -> Iterator[tuple[str, Period]]:
+    """The days or months that hold anything, each with its first such day."""
+    time_us = totals.next_activity_us(period.since_us)
+    while time_us is not None and time_us < period.until_us:
+        day = period.local(time_us).date()
+        # Where clocks are set back across midnight, the next day may already have begun once.
+        end_us = max(period.day_start_us(following(day)), time_us + SLICE_US)
+        yield day.isoformat(), Period(time_us, min(end_us, period.until_us), period.zone)
+        time_us = totals.next_activity_us(end_us)

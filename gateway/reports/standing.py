@@ -1,0 +1,90 @@
+"""How far a period's figures can be relied on: closed, settled or provisional, and what is amiss in them."""
+
+from typing import Any
+
+from sqlalchemy import Connection, func, select
+
+from gateway.ledger.bypass import bypass_tokens
+from gateway.ledger.closes import Close
+from gateway.ledger.corrections import Correction, load_corrections
+from gateway.ledger.grid import SLICE_US, ceil_to
+from gateway.ledger.schema import journal_damage
+from gateway.ledger.watermarks import first_open_us
+from gateway.reports.period import Period
+from gateway.reports.totals import Totals
+from policies.money import format_usd
+
+
+def standing(totals: Totals, period: Period, *, of_fleet: bool) -> dict[str, Any]:
+    """Nothing that happens after a month is closed changes what this says of it."""
+    connection = totals.connection
+    close = next(
+        (one for one in totals.closes if (one.since_us, one.until_us) == (period.since_us, period.until_us)),
+        None,
+    )
+    open_from_us = first_open_us(connection)
+    if period.until_us <= totals.closed_until_us:
+        open_from_us, settled_until_us = None, period.until_us
+    elif open_from_us is None:
+        settled_until_us = totals.last_beat_us and ceil_to(totals.last_beat_us, SLICE_US)
+    else:
+        settled_until_us = open_from_us
+    found: dict[str, Any] = {
+        "settled_until": None if settled_until_us is None else period.iso(settled_until_us),
+        "provisional": open_from_us is not None and open_from_us < period.until_us,
+        "closed": None if close is None else _closed(close, period, of_fleet),
+        "warnings": [],
+    }
+    if of_fleet:
+        bypass = close.bypass if close else bypass_tokens(connection, period.since_us, period.until_us)
+        found["bypass"] = [
+            {"backend": name, "input_tokens": input_tokens, "output_tokens": output_tokens}
+            for name, (input_tokens, output_tokens) in sorted(bypass.items())
+            if input_tokens or output_tokens
+        ]
+        corrections = load_corrections(connection, period.since_us, period.until_us)
+        found["price_corrections"] = [describe_correction(one, period) for one in corrections]
+        found["warnings"] = list(close.warnings) if close else damage_warnings(connection)
+    return found
+
+
+def describe_correction(correction: Correction, period: Period) -> dict[str, Any]:
+    prices = correction.token_prices
+    return {
+        "backend": correction.backend,
+        "since": period.iso(correction.start_us),
+        "until": period.iso(correction.end_us),
+        "usd_per_hour": None if prices else format_usd(correction.rent_nano_per_hour),
+        "usd_per_million_tokens": prices
+        and {
+            "input": format_usd(prices.input_nano),
+            "cached_input": format_usd(prices.cached_input_nano),
+            "output": format_usd(prices.output_nano),
+        },
+        "made": period.iso(correction.made_us, "seconds"),
+        "note": correction.note,
+    }
+
+
+def damage_warnings(connection: Connection) -> list[str]:
+    places, size_bytes = connection.execute(select(func.count(), func.sum(journal_damage.c.size_bytes))).one()
+    if not places:
+        return []
+    return [
+        f"Journals were damaged or missing in {places} place(s), and {size_bytes} bytes were skipped, so the "
+        "ledger may lack some requests. What remains of those files is in the data directory's damaged/."
+    ]
+
+
+def _closed(close: Close, period: Period, of_fleet: bool) -> dict[str, Any]:
+    found = {"month": close.month, "time": period.iso(close.closed_us, "seconds")}
+    if not of_fleet:
+        return found
+    return {
+        **found,
+        "invoice_usd": format_usd(close.invoice_nano),
+        "metered_rent_usd": format_usd(close.metered_nano),
+        "difference_usd": format_usd(close.invoice_nano - close.metered_nano),
+        "invoice_sha256": close.invoice_sha256,
+        "note": close.note,
+    }

@@ -1,0 +1,36 @@
+"""Users' text for terminals and spreadsheets, where it must stay text."""
+
+import csv
+import json
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TextIO
+
+NUMBER = re.compile(r"-?\$?\d[\d,]*(\.\d+)?%?")
+_FORMULA_STARTS = ("=", "+", "-", "@")
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, so that text cannot move the cursor, start a line or change colours."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
+
+
+def write_csv(file: TextIO, columns: Sequence[str], rows: Iterable[Mapping[str, object]]) -> None:
+    """Write the named keys of each row. A missing or null value is an empty cell."""
+    writer = csv.writer(file, lineterminator="\n")
+    writer.writerow(columns)
+    writer.writerows([_csv_cell(row.get(column)) for column in columns] for row in rows)
+
+
+def _csv_cell(value: object) -> object:
+    if isinstance(value, bool):
+        return "true" if value else "false"
+    if isinstance(value, dict):
+        value = json.dumps(value, ensure_ascii=False) if value else None
+    if not isinstance(value, str):
+        return value
+    text = printable(value)
+    # Spreadsheets run a cell that starts like a formula; an apostrophe makes it text.
+    return f"'{text}" if text.lstrip().startswith(_FORMULA_STARTS) and not NUMBER.fullmatch(text) else text
