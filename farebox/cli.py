@@ -9,7 +9,7 @@ import typer
 
 from policies.errors import FareboxError, InputError
 
-COMMANDS = ("demo", "serve", "check", "status", "requests", "explain", "report", "simulate")
+COMMANDS = ("demo", "serve", "check", "status", "requests", "explain", "report", "keys", "simulate")
 
 
 def build_app() -> typer.Typer:
@@ -21,7 +21,11 @@ def build_app() -> typer.Typer:
     )
     app.callback()(_root)
     for name in COMMANDS:
-        app.command(name)(getattr(importlib.import_module(f"farebox.commands.{name}"), name))
+        command = getattr(importlib.import_module(f"farebox.commands.{name}"), name)
+        if isinstance(command, typer.Typer):
+            app.add_typer(command, name=name)
+        else:
+            app.command(name)(command)
     return app
 
 

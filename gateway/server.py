@@ -65,8 +65,7 @@ async def _run(
         await service.start()
         listener.listen(_BACKLOG)
         serving = _background(server.serve([listener]), service)
-        jobs.append(_background(service.keep_time(), service))
-        jobs.append(_background(service.keeper.keep_saving(), service))
+        jobs += [_background(job, service) for job in service.background_jobs()]
         jobs.append(_background(_drop_stalled_callers(service, server), service))
         if reloader is not None:
             jobs.append(_background(reloader.run(service), service))

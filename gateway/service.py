@@ -2,8 +2,11 @@
 
 import asyncio
 import logging
+from collections.abc import Coroutine
 from time import monotonic
+from typing import Any
 
+from gateway.config.roster import roster_of
 from gateway.config.schema import Config
 from gateway.counting import TokenCounters
 from gateway.fleet import Fleet
@@ -13,11 +16,16 @@ from gateway.ledger.writer import LedgerWriter
 from gateway.recorder import Recorder, now_us
 from gateway.relay.ending import gateway_failed
 from gateway.relay.estimate import Estimator
+from gateway.relay.leases import renew_lease
 from gateway.relay.path import Relay
+from gateway.reports_process import ReportReader
 from gateway.telemetry.logs import configure_logs, log
 from gateway.telemetry.tally import Tally
-from gateway.tenants.budgets import load_budgets
+from gateway.tenants.admission import Admission
+from gateway.tenants.alerts import Alerts
 from gateway.tenants.directory import TenantDirectory, load_salt_secret
+from gateway.tenants.key_store import KeyStore
+from gateway.tenants.key_watch import KeyWatch
 
 # One sweep checks every request's time limits, which is cheaper than timers for each.
 _SWEEP_INTERVAL_S = 0.2
@@ -30,16 +38,23 @@ class Service:
         self.stop_requested = asyncio.Event()
         self.failure: BaseException | None = None
         self.writer = LedgerWriter(config.data_dir)
+        self.reader = ReportReader()
         self._journal = Journal(config.data_dir)
         self._salt_secret = load_salt_secret(config.data_dir)
         self._counters = TokenCounters()
         self.recorder = Recorder(self._journal)
         self.tally = Tally()
         self.fleet = Fleet(self._heartbeat, self.fail)
-        tenants = TenantDirectory(config, self._salt_secret)
+        self.keys = KeyWatch(KeyStore(config.data_dir), self._take_keys)
+        self.admission = Admission(
+            self.fleet.dispatcher.highest_fare_nano, self._read_fares, now_us, monotonic
+        )
+        self.alerts = Alerts(config.data_dir)
         self.estimator = estimator = Estimator(self._counters)
         self.keeper = Keeper(config.data_dir, self.fleet.profiles, estimator.prompts, estimator.outputs)
-        self.relay = Relay(config, tenants, self.fleet, estimator, self.recorder, self.tally)
+        self.relay = Relay(
+            config, self._directory(config), self.admission, self.fleet, estimator, self.recorder, self.tally
+        )
 
     @property
     def config(self) -> Config:
@@ -53,31 +68,47 @@ class Service:
         return None if self.fleet.can_serve() else "no backend is ready"
 
     async def start(self) -> None:
+        await self.keys.load()
         await self.writer.start()
         await self.keeper.load()
         await self.apply(self.config)
 
     async def apply(self, config: Config) -> None:
         """Take a config. Requests in flight keep the backend and the price that they started with."""
-        tenants = TenantDirectory(config, self._salt_secret)
-        self.relay.budgets = await load_budgets(config, self.relay.budgets, now_us())
+        await self.keys.take_config(roster_of(config))
+        await self.admission.apply(config)
         await self.fleet.apply(config)
-        self.relay.configure(config, tenants)
+        self.relay.configure(config, self._directory(config))
+        self.alerts.webhook_url = config.webhook_url.get_secret_value() if config.webhook_url else None
+        self.writer.set_retention(config.retention)
         self._counters.configure(config.tokenizers)
         configure_logs(config.log_level)
 
-    async def keep_time(self) -> None:
-        """Runs until cancelled."""
+    def background_jobs(self) -> list[Coroutine[Any, Any, None]]:
+        """Each runs until it is cancelled."""
+        return [
+            self._keep_time(),
+            self.keeper.keep_saving(),
+            self.keys.keep_watching(),
+            self.admission.keep_counting(),
+            self.alerts.keep_saving(),
+            self.alerts.keep_sending(),
+        ]
+
+    async def _keep_time(self) -> None:
         beat_s = monotonic()
         while True:
             await asyncio.sleep(_SWEEP_INTERVAL_S)
             now_s, timeouts = monotonic(), self.config.timeouts
             for exchange in self.relay.exchanges:
                 exchange.check_time(now_s, timeouts)
+                renew_lease(exchange, self.admission, now_s)
             self.fleet.drop_drained()
             if now_s - beat_s > _HEARTBEAT_INTERVAL_S - _SWEEP_INTERVAL_S / 2:
                 beat_s = now_s
                 self._heartbeat()
+                self.admission.sweep()
+                self.alerts.check(self.admission.budgets(), now_us())
 
     async def wait_until_idle(self, limit_s: float) -> bool:
         deadline_s = monotonic() + limit_s
@@ -104,6 +135,8 @@ class Service:
         self._counters.close()
         self._journal.close()
         await self.keeper.close()
+        await self.alerts.save()
+        await self.reader.close()
         await self.writer.stop()
 
     def fail(self, error: BaseException) -> None:
@@ -111,6 +144,21 @@ class Service:
         log(logging.ERROR, "internal_error", error)
         self.failure = error
         self.stop_requested.set()
+
+    def _directory(self, config: Config) -> TenantDirectory:
+        return TenantDirectory(config, self._salt_secret, self.keys.stored)
+
+    def _take_keys(self) -> None:
+        self.relay.tenants = self._directory(self.config)
+
+    async def _read_fares(self, since_us: int, until_us: int) -> dict[str, int]:
+        fares_nano: dict[str, int] = await self.reader.call(
+            "gateway.tenants.spending:fares_between",
+            data_dir=self.config.data_dir,
+            since_us=since_us,
+            until_us=until_us,
+        )
+        return fares_nano
 
     def _heartbeat(self) -> None:
         if beats := self.fleet.beats():

@@ -15,8 +15,8 @@ def reader_tenant(service: Service, request: Request) -> str | None:
     tenants, keys = service.relay.tenants, presented_keys(request.scope["headers"])
     if tenants.is_admin(keys):
         return None
-    if (tenant := tenants.find(keys)) is not None:
-        return tenant.name
+    if (caller := tenants.find(keys)) is not None:
+        return caller.tenant.name
     if service.config.admin_key is not None:
         raise unauthorized("The key is not valid for reading data." if keys else None)
     if not service.config.listen.is_loopback:
@@ -32,7 +32,14 @@ def reader_tenant(service: Service, request: Request) -> str | None:
 
 def require_admin(service: Service, request: Request) -> None:
     if reader_tenant(service, request) is not None:
-        raise _forbidden("This covers every tenant, so a tenant's key cannot read it.")
+        raise _forbidden("This covers every tenant, so a tenant's key cannot use it.")
+
+
+def require_admin_key(service: Service, request: Request) -> None:
+    """For changes. Being on loopback is not enough: so is a web page's browser, or a proxy."""
+    if service.config.admin_key is None:
+        raise _forbidden("Changes over HTTP need an `admin_key` in the config. `farebox keys` needs none.")
+    require_admin(service, request)
 
 
 def require_metrics_reader(service: Service, request: Request) -> None:

@@ -9,8 +9,10 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
 from gateway.api.access import require_admin, require_metrics_reader
+from gateway.api.keys import key_routes
 from gateway.api.ledger_data import ledger_routes
 from gateway.api.model_list import model_routes
+from gateway.api.tenant_list import tenant_routes
 from gateway.dashboard.routes import dashboard_routes
 from gateway.dialects.errors import ApiError, ErrorStyle, bad_request, quoted
 from gateway.dialects.routes import ROUTES
@@ -27,6 +29,8 @@ def build_api(service: Service) -> FastAPI:
         api.add_exception_handler(error_type, _error_response)
     api.include_router(dashboard_routes())
     api.include_router(model_routes(service))
+    api.include_router(tenant_routes(service))
+    api.include_router(key_routes(service))
     api.include_router(ledger_routes(service))
 
     @api.api_route("/healthz", methods=["GET", "HEAD"])

@@ -18,7 +18,7 @@ def model_routes(service: Service) -> APIRouter:
     dispatcher = service.fleet.dispatcher
 
     def caller(request: Request) -> Tenant:
-        return service.relay.tenants.authenticate(presented_keys(request.scope["headers"]))
+        return service.relay.tenants.authenticate(presented_keys(request.scope["headers"])).tenant
 
     def describe(name: str, models: tuple[str, ...], tenant: Tenant, request: Request) -> dict[str, Any]:
         model_of = usable_replicas(models, tenant, dispatcher)

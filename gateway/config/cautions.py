@@ -66,9 +66,14 @@ def _backend_warnings(config: Config, backend: BackendConfig) -> Iterator[str]:
 
 
 def _tenant_warnings(config: Config, tenant: TenantConfig) -> Iterator[str]:
-    if not tenant.keys:
-        yield "has no keys, so nobody can call as this tenant"
     if not any(_may_use(config, tenant, backend) for backend in config.backends):
         yield "is pinned only to backends billed per token; give it `allow_hosted: true`"
-    if tenant.budget and tenant.budget.usd == 0:
-        yield "has a budget of zero; remove `budget` if it should have no limit"
+    if tenant.budget is None:
+        return
+    if tenant.budget.when_spent == "block":
+        if tenant.budget.usd == 0:
+            yield "has a budget of zero; remove `budget` if it should have no limit"
+    elif config.policy != "cost":
+        yield f"`when_spent: flex` holds nothing back, because the policy {config.policy} has no tiers"
+    elif all(each.billed_per_token for each in config.backends if _may_use(config, tenant, each)):
+        yield "`when_spent: flex` holds nothing back, because all of its backends are billed per token"

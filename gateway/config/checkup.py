@@ -107,6 +107,8 @@ def _model_warnings(config: Config, diagnoses: dict[str, Diagnosis]) -> list[str
     uses = [(f"alias {alias}", model) for alias, models in meant.items() for model in models]
     for index, rule in enumerate(config.rules):
         uses += [(f"rules[{index}]", model) for model in rule.when.model if model not in meant]
+    for tenant in config.tenants:
+        uses += [(f"tenant {tenant.name}", model) for model in tenant.models or () if model not in meant]
     uses += [("tokenizers", model) for model in config.tokenizers]
     warnings = [
         f"{user}: no backend serves {model}; {did_you_mean(model, served) or 'name a served model'}"

@@ -1,8 +1,9 @@
-"""Keys in the config: those that callers present, and those that the gateway presents to backends."""
+"""Secrets in the config: callers' keys, those that the gateway presents to backends, and the webhook."""
 
 import hashlib
 import re
 from typing import Annotated
+from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, SecretStr
 
@@ -47,5 +48,18 @@ def _check_backend_key(key: SecretStr) -> SecretStr:
     return SecretStr(text)
 
 
+def _check_webhook_url(url: SecretStr) -> SecretStr:
+    text = url.get_secret_value().strip()
+    try:
+        parts = urlsplit(text)
+        is_valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        is_valid = False
+    if not (is_valid and _HEADER_SAFE.fullmatch(text)):
+        raise ValueError("must be an http:// or https:// URL, in ASCII with no spaces")
+    return SecretStr(text)
+
+
+WebhookUrl = Annotated[SecretStr, AfterValidator(_check_webhook_url)]
 CallerKey = Annotated[SecretStr, AfterValidator(check_caller_key)]
 BackendKey = Annotated[SecretStr, AfterValidator(_check_backend_key)]

@@ -6,7 +6,16 @@ from gateway.config.document import Document, Place
 from gateway.config.loader import checked_config, open_document
 from gateway.config.schema import Config
 
-_SERVING_KEYS = ("listen", "data_dir", "admin_key", "metrics_key", "tokenizers", "redis", "database")
+_SERVING_KEYS = (
+    "listen",
+    "data_dir",
+    "admin_key",
+    "metrics_key",
+    "webhook_url",
+    "tokenizers",
+    "redis",
+    "database",
+)
 _SERVING_KEYS_OF = {"backends": ("url", "api_key", "ca_file"), "tenants": ("keys",)}
 
 
@@ -17,8 +26,7 @@ def load_offline_config(path: Path | None) -> Config:
         document.data.pop(key, None)
     for number, backend in enumerate(_stripped_entries(document, "backends")):
         backend["url"] = f"http://backend-{number}.invalid"
-    for number, tenant in enumerate(_stripped_entries(document, "tenants")):
-        tenant["keys"] = [f"sha256:{number:064x}"]
+    _stripped_entries(document, "tenants")
     document.problems = [each for each in document.problems if not _is_for_serving(each.place)]
     return checked_config(document)
 

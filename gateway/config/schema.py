@@ -8,13 +8,14 @@ from pydantic import AfterValidator, Field, ValidationInfo, field_validator
 from gateway.config.backend import BackendConfig, TokenPricesConfig
 from gateway.config.chargeback import DEFAULT_DATA_DIR, LedgerConfig
 from gateway.config.conditions import AliasEntry, Aliases, OneOrMore, RuleConfig, follow_aliases
-from gateway.config.keys import CallerKey, key_digest
+from gateway.config.keys import CallerKey, WebhookUrl, key_digest
 from gateway.config.listen import Listen, parse_listen
+from gateway.config.quotas import BudgetConfig, TenantLimits
 from gateway.config.section import Section, as_value_error
 from gateway.config.values import (
     BackendName,
-    BudgetUsd,
     Bytes,
+    CostCentre,
     Count,
     ModelName,
     Seconds,
@@ -31,7 +32,6 @@ __all__ = [
     "DEFAULT_DATA_DIR",
     "DEFAULT_TIERS",
     "BackendConfig",
-    "BudgetConfig",
     "Config",
     "Limits",
     "Listen",
@@ -89,14 +89,12 @@ class Limits(Section):
     output_tokens: Count | None = None
 
 
-class BudgetConfig(Section):
-    usd: BudgetUsd  # counted in fares
-    per: Literal["day", "month"]
-
-
 class TenantConfig(Section):
     name: TenantName
-    keys: tuple[CallerKey, ...]
+    keys: tuple[CallerKey, ...] = ()  # besides those that `farebox keys` creates
+    cost_centre: CostCentre | None = None
+    models: tuple[ModelName, ...] | None = None  # served models and aliases; all of them if absent
+    limits: TenantLimits = Field(default_factory=TenantLimits)
     budget: BudgetConfig | None = None
     allow_hosted: bool = False
     backends: tuple[BackendName, ...] | None = None  # pins the tenant to these
@@ -110,11 +108,12 @@ class TenantConfig(Section):
         """The SHA-256 of each key."""
         return tuple(key_digest(key) for key in self.keys)
 
-    @field_validator("backends")
+    @field_validator("backends", "models")
     @classmethod
-    def _check_pins(cls, names: tuple[str, ...] | None) -> tuple[str, ...] | None:
+    def _check_allowed(cls, names: tuple[str, ...] | None, info: ValidationInfo) -> tuple[str, ...] | None:
         if names == ():
-            raise ValueError("is empty; name a backend, or remove it to allow them all")
+            kind = "backend" if info.field_name == "backends" else "model"
+            raise ValueError(f"is empty; name a {kind}, or remove it to allow them all")
         return names
 
     @field_validator("tiers")
@@ -137,6 +136,7 @@ class Config(LedgerConfig):
     listen: Listen = Field(default_factory=Listen)
     admin_key: CallerKey | None = None
     metrics_key: CallerKey | None = None
+    webhook_url: WebhookUrl | None = None  # takes budget alerts
     allow_anonymous: bool = False
     targets: Targets = Field(default_factory=Targets)
     policy: PolicyName = "cost"

@@ -33,7 +33,7 @@ _LEAST_WEIGHT = Decimal("0.001")
 _MAX_SHARE = 10**9
 
 MAX_BACKEND_NAME_LENGTH = 64
-_MAX_TENANT_NAME_LENGTH = 128
+_MAX_NAME_LENGTH = 128
 _MAX_MODEL_NAME_LENGTH = 512
 _JOINERS = "\u200c\u200d"  # invisible, but part of the spelling in several scripts
 
@@ -120,8 +120,10 @@ def _parse_retention(value: object) -> object:
 
 
 def _parse_duration(value: object) -> object:
-    if isinstance(value, int | float):
-        return value
+    return value if isinstance(value, int | float) else parse_duration_s(value)
+
+
+def parse_duration_s(value: object) -> float:
     expected = "a number and a unit (ms, s, m, h or d), such as 500ms"
     number, unit = _quantity(value, expected)
     if unit not in _SECONDS_IN:
@@ -163,6 +165,11 @@ def _check_backend_name(name: str) -> str:
     return name
 
 
+def check_name(name: str) -> str:
+    """Of a tenant, a cost centre or a key."""
+    return _check_text(name, _MAX_NAME_LENGTH)
+
+
 def _check_text(name: str, max_length: int) -> str:
     if not 0 < len(name) <= max_length:
         raise ValueError(f"must be 1 to {max_length} characters long")
@@ -191,5 +198,6 @@ ZoneName = Annotated[str, AfterValidator(_check_zone)]
 Bytes = Annotated[int, Field(gt=0, le=2**40), BeforeValidator(_parse_size)]
 LocalPath = Annotated[Path, BeforeValidator(_parse_path)]
 BackendName = Annotated[str, AfterValidator(_check_backend_name)]
-TenantName = Annotated[str, AfterValidator(lambda name: _check_text(name, _MAX_TENANT_NAME_LENGTH))]
+TenantName = Annotated[str, AfterValidator(check_name)]
+CostCentre = Annotated[str, AfterValidator(check_name)]
 ModelName = Annotated[str, AfterValidator(lambda name: _check_text(name, _MAX_MODEL_NAME_LENGTH))]

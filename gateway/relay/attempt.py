@@ -40,7 +40,7 @@ class BackendAttempt:
         self.reader: StreamReader | None = None
         self.usage: Usage | None = None  # of an unstreamed reply
         self.was_paused = False  # if so, its time is not all the backend's
-        self._request = request
+        self.request = request
         self._max_reply_bytes = max_reply_bytes
         self._keep_text = keep_text
         self._call: Call | None = None
@@ -54,7 +54,7 @@ class BackendAttempt:
         self._quiet_since_s = self.started_s
 
     def send(self, headers: Headers, body: bytes) -> None:
-        self._call = self.backend.transport.post(self._request.route.backend_path, headers, body, self)
+        self._call = self.backend.transport.post(self.request.route.backend_path, headers, body, self)
 
     def changed(self) -> asyncio.Future[None]:
         """Resolves at the first output, at the end, or on `wake`."""
@@ -124,7 +124,7 @@ class BackendAttempt:
     def on_head(self, status: int, headers: Headers) -> None:
         self._status = status
         self._headers = headers
-        request = self._request
+        request = self.request
         reader_type = request.route.stream_reader
         if (
             status == 200
@@ -215,7 +215,7 @@ class BackendAttempt:
             said.message = said.message.replace(spec.api_key, "[key]")
             said.body = said.body.replace(spec.api_key.encode(), b"[key]")
         headers = [header for header in self._headers if header[0] in _ERROR_HEADERS]
-        return backend_said(spec.name, said, self._request.route.error_style, headers, in_stream)
+        return backend_said(spec.name, said, self.request.route.error_style, headers, in_stream)
 
     def _fail(self, cause: str) -> None:
         self.end(backend_failed(self.backend.spec.name, cause))

@@ -8,6 +8,7 @@ from gateway.relay.attempt import BackendAttempt
 from gateway.relay.ending import Ending
 from policies.dispatcher import Placement
 from policies.profile import Shape
+from policies.targets import LatencyTargets
 
 _MAX_PASSED_OVER = 8
 _MAX_PREDICTION = 10**13
@@ -65,8 +66,11 @@ def close_attempt(
     entry.fare_nano = fare_nano if has_fare else 0
 
 
-def close_entry(entry: Request, started_s: float, ending: Ending, is_streaming: bool) -> None:
+def close_entry(
+    entry: Request, started_s: float, ending: Ending, is_streaming: bool, targets: LatencyTargets
+) -> None:
     entry.outcome, entry.cause = ending.outcome, ending.cause
+    entry.on_time = ending.outcome == "ok" and _is_on_time(entry, targets)
     entry.duration_us = int((monotonic() - started_s) * 1e6)
     if is_streaming:
         entry.status = 200
@@ -77,3 +81,15 @@ def close_entry(entry: Request, started_s: float, ending: Ending, is_streaming: 
         entry.fare_nano = 0
         if entry.attempts and entry.attempts[-1].outcome != "rejected":
             entry.attempts[-1].outcome = "error"
+
+
+def _is_on_time(entry: Request, targets: LatencyTargets) -> bool:
+    """Counted from its arrival. An unstreamed answer shows no first token, so only its last is judged."""
+    last = entry.attempts[-1]
+    waited_us = last.start_us - entry.start_us
+    if last.first_token_us is not None and (
+        waited_us + last.first_token_us > targets.first_token_allowance_s(entry.input_tokens) * 1e6
+    ):
+        return False
+    allowance_s = targets.last_token_allowance_s(entry.input_tokens, entry.output_tokens / entry.sequences)
+    return waited_us + last.duration_us <= allowance_s * 1e6

@@ -12,6 +12,8 @@ from gateway.holding import Hold
 from gateway.relay.attempt import BackendAttempt
 from gateway.relay.connection import STATE_KEY, CallerConnection
 from gateway.relay.ending import Ending, gateway_failed
+from gateway.tenants.accounts import Lease
+from policies.dispatcher import Placement
 
 # The only request headers that reach a backend. Keys, and vLLM's scheduling headers, are not among them.
 _FORWARDED_HEADERS = frozenset(
@@ -33,7 +35,9 @@ class Exchange:
         self.connection: CallerConnection = scope["state"][STATE_KEY]
         self.request_headers: Headers = scope["headers"]
         self.forwarded_headers: Headers = []
+        self.lease: Lease | None = None
         self.attempt: BackendAttempt | None = None
+        self.placement: Placement | None = None  # of that attempt
         self.hold: Hold | None = None  # while it waits for a place
         self.was_held = False
         self.names_tier = False

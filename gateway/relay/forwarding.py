@@ -47,6 +47,7 @@ class Forwarder:
         counters = self._estimator.counters
         keep_text = not backend.is_vllm and counters.counter(model) is not None
         exchange.attempt = attempt = BackendAttempt(backend, request, max_reply_bytes, keep_text)
+        exchange.placement = placement
         own_id = request_id(self._recorder.boot_id, entry.sequence)
         whole: Usage | None = None  # the backend's own counts for a whole answer
         backend.calls += 1

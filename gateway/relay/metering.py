@@ -24,11 +24,16 @@ def estimated_usage(attempt: BackendAttempt, placement: Placement) -> Usage:
         return Usage(running.input_tokens, output_tokens, running.cached_tokens, estimated=True)
     output_tokens = 0
     if attempt.ending is not None and attempt.ending.outcome == "cancelled" and not attempt.is_streamed:
-        # Nothing shows how far an unstreamed answer got, but its time does.
-        decoding_s = attempt.ended_s - attempt.started_s - placement.quote.first_token_s
-        steps = max(0, int(decoding_s / placement.replica.load.step_s))
-        output_tokens = min(steps * shape.sequences, shape.output_tokens)
+        output_tokens = min(output_so_far(attempt, placement, attempt.ended_s), shape.output_tokens)
     return Usage(shape.input_tokens, output_tokens, estimated=True)
+
+
+def output_so_far(attempt: BackendAttempt, placement: Placement, now_s: float) -> int:
+    if attempt.is_streamed:
+        return 0 if attempt.reader is None else attempt.reader.output_tokens_seen
+    # Nothing shows how far an unstreamed answer got, but its time does.
+    decoding_s = now_s - attempt.started_s - placement.quote.first_token_s
+    return max(0, int(decoding_s / placement.replica.load.step_s)) * placement.ticket.shape.sequences
 
 
 async def counted_usage(

@@ -31,7 +31,15 @@ def usable_models(tenant: Tenant, dispatcher: Dispatcher, rulebook: Rulebook) ->
     """Each name that the tenant can ask for, with the served models that it means."""
     names: dict[str, tuple[str, ...]] = {model: (model,) for model in dispatcher.models}
     names |= {name: alias.models for name, alias in rulebook.aliases.items()}
-    return {name: names[name] for name in sorted(names) if usable_replicas(names[name], tenant, dispatcher)}
+    names = {name: allowed_models(name, names[name], tenant) for name in sorted(names)}
+    return {name: models for name, models in names.items() if usable_replicas(models, tenant, dispatcher)}
+
+
+def allowed_models(name: str, models: tuple[str, ...], tenant: Tenant) -> tuple[str, ...]:
+    """Of the models that a name means: all if the tenant's list has the name, else those that it has."""
+    if tenant.models is None or name in tenant.models:
+        return models
+    return tuple(model for model in models if model in tenant.models)
 
 
 def resolve_model(
@@ -40,6 +48,11 @@ def resolve_model(
     """A served model, or an alias of at least one."""
     if asked:
         alias = rulebook.aliases.get(asked)
+        if not allowed_models(asked, alias.models if alias else (asked,), tenant):
+            # The same whether or not it exists: a model may be another tenant's.
+            choices = _choices(usable_models(tenant, dispatcher, rulebook))
+            message = f"This key may not use the model {quoted(asked)}. {choices}"
+            raise ApiError(403, "model_not_allowed", message, "model")
         if alias is None:
             if asked in dispatcher.models:
                 return asked
@@ -52,12 +65,16 @@ def resolve_model(
         served = {model for models in usable.values() for model in models if model in dispatcher.models}
         if len(served) == 1:
             return served.pop()  # as vLLM does
-    choices = f"Available: {', '.join(list(usable)[:_MAX_NAMES_IN_MESSAGE]) or 'none'}."
+    choices = _choices(usable)
     if dispatcher.has_unlisted:
         choices += " A backend has not answered yet, and may serve more."
     if not asked:
         raise bad_request("missing_required_parameter", f"`model` is required. {choices}", "model")
     raise ApiError(404, "model_not_found", f"The model {quoted(asked)} does not exist. {choices}", "model")
+
+
+def _choices(usable: dict[str, tuple[str, ...]]) -> str:
+    return f"Available: {', '.join(list(usable)[:_MAX_NAMES_IN_MESSAGE]) or 'none'}."
 
 
 def no_backend_error(job: Job, passed_over: PassedOver, unlisted_backends: list[str]) -> ApiError:

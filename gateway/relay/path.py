@@ -2,7 +2,7 @@
 
 - A request is in the journal before it is held or sent on, and its ending before the caller's last byte.
 - A backend's failure is retried on another backend until an event has been forwarded.
-- Each count is released by the scope that took it.
+- Each count is released by the scope that took it. A lease is settled in the step that records its fare.
 """
 
 import logging
@@ -16,6 +16,7 @@ from gateway.config.schema import Config
 from gateway.dialects.errors import ApiError, retry_after
 from gateway.dialects.request import parse_request
 from gateway.dialects.routes import Route
+from gateway.dialects.tags import header_tags, with_user
 from gateway.fleet import Fleet
 from gateway.holding import Hold
 from gateway.ledger.facts import Request, request_id
@@ -31,7 +32,7 @@ from gateway.relay.planning import Planner
 from gateway.relay.waiting import queue_error, wait_for_place
 from gateway.telemetry.logs import log
 from gateway.telemetry.tally import Tally
-from gateway.tenants.budgets import Budget
+from gateway.tenants.admission import Admission
 from gateway.tenants.directory import Tenant, TenantDirectory, presented_keys
 from policies.dispatcher import Placement, Refusal
 from policies.money import format_usd
@@ -44,15 +45,16 @@ class Relay:
         self,
         config: Config,
         tenants: TenantDirectory,
+        admission: Admission,
         fleet: Fleet,
         estimator: Estimator,
         recorder: Recorder,
         tally: Tally,
     ) -> None:
         self.configure(config, tenants)
-        self.budgets: dict[str, Budget] = {}
         self.exchanges: set[Exchange] = set()
         self.closing = False
+        self._admission = admission
         self._fleet = fleet
         self._recorder = recorder
         self._tally = tally
@@ -71,12 +73,14 @@ class Relay:
         self.exchanges.add(exchange)
         try:
             try:
-                tenant = self.tenants.authenticate(presented_keys(exchange.request_headers))
+                caller = self.tenants.authenticate(presented_keys(exchange.request_headers))
             except ApiError as error:
                 self._tally.unauthenticated += 1  # no tenant, so no row
                 await exchange.finish(refused(error), [])
                 return
+            tenant = caller.tenant
             entry = Request(self._recorder.next_sequence(), now_us(), tenant.name, route.name, [])
+            entry.cost_centre, entry.key_id, entry.tags = tenant.cost_centre, caller.key_id, caller.tags
             try:
                 ending = await self._serve(exchange, tenant, entry)
             except ApiError as error:
@@ -86,7 +90,7 @@ class Relay:
             except Exception as error:  # noqa: BLE001 - a bug must still end in a row and a reply
                 log(logging.ERROR, "internal_error", error, id=self._id(entry))
                 ending = gateway_failed(500, "internal_error", "The gateway failed. Its log has the cause.")
-            ending = self._record(exchange, entry, ending)
+            ending = self._record(exchange, tenant, entry, ending)
             headers = [] if exchange.is_streaming else self._headers(exchange, entry, ending)
             await exchange.finish(ending, headers)
         finally:
@@ -96,6 +100,7 @@ class Relay:
 
     async def _serve(self, exchange: Exchange, tenant: Tenant, entry: Request) -> Ending:
         config, fleet = self.config, self._fleet
+        entry.tags = header_tags(exchange.request_headers, entry.tags)
         if len(self.exchanges) > config.limits.requests:
             message = f"The gateway already has {config.limits.requests} requests in flight."
             raise ApiError(429, "too_many_requests", message, headers=retry_after(1))
@@ -103,52 +108,48 @@ class Relay:
         if exchange.stopped is not None:
             return exchange.stopped
         request = parse_request(exchange.route, body, config)
+        entry.tags = with_user(entry.tags, exchange.route, request.fields)
         exchange.names_tier = request.controls.service_tier is not None
         estimate = await self._planner.plan(request, tenant, self.rulebook, entry)
         job = estimate.job
 
-        budget, held_nano = self.budgets.get(tenant.name), 0
-        if budget is not None:
-            held_nano = fleet.dispatcher.highest_fare_nano(job)
-            budget.hold(held_nano, entry.start_us)
-        try:
-            ending = None
-            while exchange.stopped is None:
-                found: Placement | Refusal | Hold | None = fleet.held.submit(job)
-                if isinstance(found, Hold):
-                    headers = partial(self._headers, exchange, entry)
-                    found = await wait_for_place(exchange, found, fleet.held, entry, self._recorder, headers)
-                if isinstance(found, Placement):
-                    ending = await self._forwarder.attempt(
-                        exchange, estimate, found, entry, config.limits.reply
-                    )
-                    if not _may_retry(ending, entry):
-                        return ending
-                    job.tried += (found.replica.name,)
-                elif found is not None:
-                    if found.cause != "no_backend":
-                        return refused(queue_error(found, fleet.held))
-                    return ending or refused(no_backend_error(job, found.passed_over, fleet.unlisted_names()))
-            return exchange.stopped
-        finally:
-            if budget is not None:
-                budget.release(held_nano)
+        exchange.lease = self._admission.acquire(job, entry.start_us)
+        if exchange.lease.is_demoted:
+            entry.tier = job.tier = "flex"
 
-    def _record(self, exchange: Exchange, entry: Request, ending: Ending) -> Ending:
+        ending = None
+        while exchange.stopped is None:
+            found: Placement | Refusal | Hold | None = fleet.held.submit(job)
+            if isinstance(found, Hold):
+                headers = partial(self._headers, exchange, entry)
+                found = await wait_for_place(exchange, found, fleet.held, entry, self._recorder, headers)
+            if isinstance(found, Placement):
+                ending = await self._forwarder.attempt(exchange, estimate, found, entry, config.limits.reply)
+                if not _may_retry(ending, entry):
+                    return ending
+                job.tried += (found.replica.name,)
+            elif found is not None:
+                if found.cause != "no_backend":
+                    return refused(queue_error(found, fleet.held))
+                return ending or refused(no_backend_error(job, found.passed_over, fleet.unlisted_names()))
+        return exchange.stopped
+
+    def _record(self, exchange: Exchange, tenant: Tenant, entry: Request, ending: Ending) -> Ending:
         if exchange.is_streaming and ending.outcome == "ok" and ending.reply is not None:
             ending = gateway_failed(
                 502, "not_a_stream", "The backend answered a streamed request with no stream."
             )
-        close_entry(entry, exchange.started_s, ending, exchange.is_streaming)
+        close_entry(entry, exchange.started_s, ending, exchange.is_streaming, tenant.targets)
         try:
             self._recorder.write(entry)
         except JournalError:
             if ending.outcome == "ok":
                 ending = _ledger_unavailable()
-                close_entry(entry, exchange.started_s, ending, exchange.is_streaming)
+                close_entry(entry, exchange.started_s, ending, exchange.is_streaming, tenant.targets)
             self._recorder.write_later(entry)
-        if (budget := self.budgets.get(entry.tenant)) is not None:
-            budget.charge(entry.fare_nano, entry.start_us)
+        if exchange.lease is not None:
+            tokens = entry.input_tokens + entry.output_tokens
+            self._admission.settle(exchange.lease, entry.fare_nano, tokens, was_sent=bool(entry.attempts))
         self._tally.count(entry)
         if self.config.log_level == "debug":
             fields = {
@@ -172,6 +173,7 @@ class Relay:
             headers.append((b"x-farebox-tier", entry.tier.encode()))
         if ending is not None and ending.outcome == "ok":
             headers.append((b"x-farebox-fare-usd", format_usd(entry.fare_nano).encode()))
+        headers += self._admission.limit_headers(entry.tenant)
         if self.closing:
             headers.append((b"connection", b"close"))
         return headers

@@ -6,7 +6,7 @@ from gateway.dialects.request import ParsedRequest
 from gateway.fleet import Fleet
 from gateway.ledger.facts import Request
 from gateway.relay.estimate import Estimate, Estimator
-from gateway.relay.models import resolve_model
+from gateway.relay.models import allowed_models, resolve_model
 from gateway.tenants.directory import Tenant
 from policies.job import Job
 from policies.rules import Rulebook, Traits
@@ -40,11 +40,10 @@ class Planner:
                 input_tokens = self._estimator.prompt_tokens(request, tenant, history_name)
                 traits = _traits(request, tenant, rulebook, input_tokens)
                 models = meant.models_for(traits)
-                if not models:
-                    message = (
-                        f"None of the models behind {quoted(controls.model or '')} takes such a request."
-                    )
-                    raise bad_request("barred_by_rule", message, "model")
+            asked = controls.model or ""
+            if not (models := allowed_models(asked, models, tenant)):
+                message = f"None of the models behind {quoted(asked)} takes such a request."
+                raise bad_request("barred_by_rule", message, "model")
         if len(models) == 1:
             entry.model = models[0]
 

@@ -6,6 +6,7 @@ Dollars here are floats, for dashboards. The ledger has the exact figures.
 from collections.abc import Iterable, Iterator
 from itertools import accumulate
 from time import monotonic
+from typing import get_args
 
 from prometheus_client import CollectorRegistry, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
@@ -14,6 +15,7 @@ from prometheus_client.registry import Collector
 from backends.metrics import Scrape
 from gateway.service import Service
 from gateway.telemetry.tally import LATENCY_BOUNDS_S, Latencies, Tally
+from gateway.tenants.budgets import BudgetState
 from policies.money import NANO_PER_USD
 from policies.replica import State
 
@@ -35,6 +37,7 @@ class _GatewayCollector(Collector):
         yield from _request_metrics(self._service.tally)
         yield from _backend_metrics(self._service)
         yield from _queue_metrics(self._service)
+        yield from _tenant_metrics(self._service)
         yield from _learning_metrics(self._service)
         yield from _process_metrics(self._service)
 
@@ -108,6 +111,24 @@ def _queue_metrics(service: Service) -> Iterator[Metric]:
     yield _histogram("queue_wait_seconds", "Time held, of those that were.", service.tally.holds, "tier")
 
 
+def _tenant_metrics(service: Service) -> Iterator[Metric]:
+    by, budgets = ("tenant",), service.admission.budgets().items()
+    running = (((name,), len(account.leases)) for name, account in service.admission.accounts.items())
+    yield _gauge("tenant_in_flight", "The tenant's requests, running or held.", by, running)
+    refusals = service.tally.refusals.items()
+    yield _counter("refused_requests", "Requests that were turned down.", ("tenant", "cause"), refusals)
+    limits = (((name,), budget.limit_nano / NANO_PER_USD) for name, budget in budgets)
+    yield _gauge("budget_usd", "The budget for each period.", by, limits)
+    spent = (((name,), budget.spent_nano / NANO_PER_USD) for name, budget in budgets)
+    yield _gauge("budget_spent_usd", "Fares in the present period.", by, spent)
+    held = (((name,), budget.held_nano / NANO_PER_USD) for name, budget in budgets)
+    yield _gauge("budget_held_usd", "Held by requests that have not ended.", by, held)
+    states = (((name, s), budget.state == s) for name, budget in budgets for s in get_args(BudgetState))
+    yield _gauge("budget_state", "1 for the state that a budget is in.", ("tenant", "state"), states)
+    deliveries = (((outcome,), count) for outcome, count in service.alerts.deliveries.items())
+    yield _counter("webhook_alerts", "Alerts for the webhook.", ("outcome",), deliveries)
+
+
 def _learning_metrics(service: Service) -> Iterator[Metric]:
     rented = [replica for replica, backend in service.fleet.by_name() if not backend.spec.billed_per_token]
     by = ("backend",)
@@ -133,6 +154,8 @@ def _process_metrics(service: Service) -> Iterator[Metric]:
         ),
         ("ledger_healthy", "0 while facts only pile up in the journal.", service.writer.healthy),
         ("ledger_lag_seconds", "Time since the database last held the whole journal.", service.writer.lag_s),
+        ("keys_readable", "0 while changes to keys cannot be read.", service.keys.is_readable),
+        ("budgets_counted", "0 while budgets may lack what was spent before.", service.admission.is_counted),
     ):
         yield _gauge(name, meaning, (), [((), value)])
 

@@ -57,6 +57,7 @@ class Tally:
             tuple[str, str, str, str, str], Totals
         ] = {}  # tenant, model, backend, class, outcome
         self.failed_attempts: dict[tuple[str, str], int] = {}  # backend, cause
+        self.refusals: dict[tuple[str, str], int] = {}  # tenant, cause
         self.durations: dict[str, Latencies] = {}  # by backend
         self.first_tokens: dict[str, Latencies] = {}
         self.holds: dict[str, Latencies] = {}  # by tier
@@ -79,7 +80,9 @@ class Tally:
             _latencies(self.holds, request.tier or "").add(request.held_us)
         for attempt in request.attempts:
             if attempt.outcome == "error":
-                self._count_failure(attempt.backend, attempt.cause or request.cause or "")
+                _add_one(self.failed_attempts, (attempt.backend, attempt.cause or request.cause or ""))
+        if request.outcome == "rejected":
+            _add_one(self.refusals, (request.tenant, request.cause or ""))
         if last is not None and request.outcome == "ok":
             _latencies(self.durations, backend).add(request.duration_us)
             if last.first_token_us is not None:
@@ -87,11 +90,11 @@ class Tally:
                     last.start_us - request.start_us + last.first_token_us
                 )
 
-    def _count_failure(self, backend: str, cause: str) -> None:
-        key = (backend, cause)
-        if key not in self.failed_attempts and len(self.failed_attempts) >= MAX_SERIES:
-            key = (_OVERFLOW, _OVERFLOW)
-        self.failed_attempts[key] = self.failed_attempts.get(key, 0) + 1
+
+def _add_one(counts: dict[tuple[str, str], int], key: tuple[str, str]) -> None:
+    if key not in counts and len(counts) >= MAX_SERIES:
+        key = (_OVERFLOW, _OVERFLOW)
+    counts[key] = counts.get(key, 0) + 1
 
 
 def _latencies(by_label: dict[str, Latencies], label: str) -> Latencies:

@@ -1,81 +1,95 @@
-"""Budgets, counted in fares for each UTC day or month.
+"""A budget, counted in fares for each day or month of its time zone.
 
-A request is admitted while what is spent plus what running requests hold is under the budget. So the
-overshoot is at most one request's fare, plus whatever running requests turn out to cost above their holds.
+A request is admitted if its predicted fare fits beside what is spent and held, or if nothing is held and
+anything is left. So a budget is passed by at most one predicted fare, plus what running requests turn out to
+cost above their holds, and a tenant that is under budget is never refused for good.
 """
 
-import asyncio
-from datetime import UTC, datetime, timedelta
+from datetime import date, datetime, time, timedelta
 from decimal import Decimal
-from pathlib import Path
+from typing import Any, Literal
+from zoneinfo import ZoneInfo
 
-from gateway.config.schema import BudgetConfig, Config
+from gateway.config.quotas import BudgetConfig
 from gateway.dialects.errors import ApiError, retry_after
 from policies.money import format_usd, nano_from_usd
 
+BudgetState = Literal["ok", "warning", "spent"]
+
 
 class Budget:
-    def __init__(self, config: BudgetConfig, now_us: int) -> None:
-        self.per = config.per
+    def __init__(self, config: BudgetConfig, default_tz: str, now_us: int) -> None:
+        self.config = config
+        self.zone = ZoneInfo(config.tz or default_tz)
         self.limit_nano = nano_from_usd(config.usd)
-        self.held_nano = 0
-        self._start_period(now_us)
+        self.spent_nano = self.held_nano = 0
+        self.move_to(now_us)
 
-    def hold(self, fare_nano: int, now_us: int) -> None:
-        if now_us >= self.end_us:
-            self._start_period(now_us)
-        if self.spent_nano + self.held_nano < self.limit_nano:
-            self.held_nano += fare_nano
-            return
-        budget = f"The budget of ${format_usd(self.limit_nano).rstrip('0').rstrip('.')} a {self.per}"
-        if self.spent_nano < self.limit_nano:
-            message = f"{budget} is not spent, but what is left is held by requests that are still running."
-            raise ApiError(429, "budget_held", message, headers=retry_after(1))
-        message = f"{budget} is spent. It starts again at {_moment(self.end_us).isoformat()}."
-        raise ApiError(429, "insufficient_quota", message, headers=[(b"x-should-retry", b"false")])
+    def move_to(self, now_us: int) -> None:
+        """Take the period that holds this time."""
+        first = datetime.fromtimestamp(now_us // 1_000_000, self.zone).date()
+        if self.config.per == "month":
+            first = first.replace(day=1)
+        # Where clocks are set back across midnight, the next day may already have begun once.
+        while self._start_us(following := self._after(first)) <= now_us:
+            first = following
+        self.since_us, self.until_us = self._start_us(first), self._start_us(following)
 
-    def release(self, fare_nano: int) -> None:
-        self.held_nano -= fare_nano
+    @property
+    def is_spent(self) -> bool:
+        return self.spent_nano >= self.limit_nano
 
-    def charge(self, fare_nano: int, request_start_us: int) -> None:
-        """As in reports, a fare belongs to the period in which its request started."""
-        if request_start_us >= self.start_us:
-            self.spent_nano += fare_nano
+    @property
+    def state(self) -> BudgetState:
+        if self.is_spent:
+            return "spent"
+        return "warning" if any(map(self.has_reached, self.config.warn_at)) else "ok"
 
-    def _start_period(self, now_us: int) -> None:
-        start = _moment(now_us).replace(hour=0, minute=0, second=0)
-        if self.per == "month":
-            start = start.replace(day=1)
-        end = start + timedelta(days=1) if self.per == "day" else (start + timedelta(days=31)).replace(day=1)
-        self.start_us, self.end_us = (int(moment.timestamp()) * 1_000_000 for moment in (start, end))
-        self.spent_nano = 0
+    def has_reached(self, share: Decimal) -> bool:
+        return self.spent_nano >= share * self.limit_nano
+
+    def has_room_for(self, fare_nano: int) -> bool:
+        left_nano = self.limit_nano - self.spent_nano
+        return left_nano > 0 and (not self.held_nano or self.held_nano + fare_nano <= left_nano)
+
+    def refusal(self) -> ApiError:
+        budget = f"The budget of {short_usd(self.limit_nano)} a {self.config.per}"
+        if self.is_spent:
+            message = f"{budget} is spent. It starts again at {self.local(self.until_us)}."
+            return ApiError(429, "insufficient_quota", message, headers=[(b"x-should-retry", b"false")])
+        message = (
+            f"{budget} is not spent, but requests that are still running hold {short_usd(self.held_nano)} "
+            f"of the {short_usd(self.limit_nano - self.spent_nano)} that is left. Try again when one ends."
+        )
+        return ApiError(429, "budget_held", message, headers=retry_after(1))
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "usd": format_usd(self.limit_nano),
+            "per": self.config.per,
+            "tz": self.zone.key,
+            "when_spent": self.config.when_spent,
+            "since": self.local(self.since_us),
+            "until": self.local(self.until_us),
+            "spent_usd": format_usd(self.spent_nano),
+            "held_usd": format_usd(self.held_nano),
+            "state": self.state,
+        }
+
+    def local(self, time_us: int) -> str:
+        return datetime.fromtimestamp(time_us // 1_000_000, self.zone).isoformat()
+
+    def _after(self, first: date) -> date:
+        if self.config.per == "day":
+            return first + timedelta(days=1)
+        return (first + timedelta(days=31)).replace(day=1)
+
+    def _start_us(self, day: date) -> int:
+        return int(datetime.combine(day, time(), self.zone).timestamp()) * 1_000_000
 
 
-async def load_budgets(config: Config, current: dict[str, Budget], now_us: int) -> dict[str, Budget]:
-    """Each tenant's budget. One that is not being counted yet starts from what the ledger shows."""
-    wanted = {tenant.name: tenant.budget for tenant in config.tenants if tenant.budget}
-    kept = {
-        name: current[name]
-        for name, entry in wanted.items()
-        if name in current and current[name].per == entry.per
-    }
-    new = {name: Budget(entry, now_us) for name, entry in wanted.items() if name not in kept}
-    for start_us in {budget.start_us for budget in new.values()}:
-        fares_nano = await asyncio.to_thread(_fares_since, config.data_dir, start_us)
-        for name, budget in new.items():
-            if budget.start_us == start_us:
-                budget.spent_nano = fares_nano.get(name, 0)
-    for name, budget in kept.items():
-        budget.limit_nano = nano_from_usd(wanted[name].usd)
-    return kept | new
-
-
-def _fares_since(data_dir: Path, start_us: int) -> dict[str, int]:
-    from gateway.reports import Period, spend_report  # SQLAlchemy is large, and most gateways never need it
-
-    rows = spend_report(data_dir, period=Period(since_us=start_us))["rows"]
-    return {row["tenant"]: nano_from_usd(Decimal(row["fare_usd"])) for row in rows}
-
-
-def _moment(time_us: int) -> datetime:
-    return datetime.fromtimestamp(time_us // 1_000_000, UTC)
+def short_usd(nano: int) -> str:
+    """For people: to the cent, or exact if it is under a dollar."""
+    if nano >= 1_000_000_000:
+        return f"${Decimal(format_usd(nano)):,.2f}"
+    return f"$0.{format_usd(nano)[2:].rstrip('0'):0<2}"

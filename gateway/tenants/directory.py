@@ -10,10 +10,14 @@ from pathlib import Path
 from msgspec import Struct
 
 from backends.transport import Headers
-from gateway.config.routing import granted_tier, tenant_terms
+from gateway.config.routing import granted_tier, routing_settings, tenant_terms
 from gateway.config.schema import ANONYMOUS_TENANT, DEFAULT_TIERS, Config, key_digest
 from gateway.dialects.errors import ApiError, bad_request, quoted
+from gateway.dialects.tags import Tags
+from gateway.recorder import now_us
+from gateway.tenants.key_store import StoredKey, StoredKeys
 from policies.settings import TenantTerms, Tier
+from policies.targets import LatencyTargets
 
 # OpenAI's names for `service_tier`, and Anthropic's.
 _TIER_BY_NAME: Mapping[str, Tier] = {
@@ -29,7 +33,10 @@ class Tenant(Struct, frozen=True):
     name: str
     cache_salt: str | None  # None when the config shares the prefix cache
     terms: TenantTerms
+    targets: LatencyTargets  # its own, or else the fleet's
     allowed_tiers: Collection[Tier] = DEFAULT_TIERS
+    models: frozenset[str] | None = None  # the served models and aliases that it may use; None means all
+    cost_centre: str | None = None
 
     def tier_for(self, service_tier: str | None) -> Tier:
         if service_tier is None or service_tier == "auto":
@@ -40,35 +47,55 @@ class Tenant(Struct, frozen=True):
         return granted_tier(_TIER_BY_NAME[service_tier], self.allowed_tiers)
 
 
-class TenantDirectory:
-    def __init__(self, config: Config, salt_secret: bytes) -> None:
-        def salt(name: str) -> str | None:
-            if config.share_prefix_cache:
-                return None
-            return hmac.digest(salt_secret, name.encode(), "sha256")[:16].hex()
+class Caller(Struct, frozen=True):
+    """A tenant, by one of its keys."""
 
-        anonymous = Tenant(ANONYMOUS_TENANT, salt(ANONYMOUS_TENANT), TenantTerms(ANONYMOUS_TENANT))
-        self.anonymous = None if config.tenants else anonymous
+    tenant: Tenant
+    key_id: str | None = None  # None where there are no tenants
+    tags: Tags = ()
+    expires_us: int | None = None
+    is_revoked: bool = False
+
+
+class TenantDirectory:
+    def __init__(self, config: Config, salt_secret: bytes, stored: StoredKeys) -> None:
+        self.by_name = _tenants(config, salt_secret)
+        self._anonymous = None if config.tenants else Caller(self.by_name[ANONYMOUS_TENANT])
         self._admin_digest = key_digest(config.admin_key) if config.admin_key else None
         self._metrics_digest = key_digest(config.metrics_key) if config.metrics_key else None
-        self._by_digest: dict[bytes, Tenant] = {}
-        terms = tenant_terms(config)
+        self._by_digest: dict[bytes, Caller] = {}
+        for key_id, key in stored.keys.items():
+            if key.sha256 is not None and config.tenants and key.tenant in self.by_name:
+                self._by_digest[bytes.fromhex(key.sha256)] = _caller(self.by_name[key.tenant], key_id, key)
         for entry in config.tenants:
-            tenant = Tenant(entry.name, salt(entry.name), terms[entry.name], entry.tiers)
-            self._by_digest.update(dict.fromkeys(entry.key_digests, tenant))
+            for digest in entry.key_digests:
+                key_id = stored.id_of(digest)
+                key = stored.keys.get(key_id) or StoredKey(entry.name)
+                self._by_digest[digest] = _caller(self.by_name[entry.name], key_id, key)
 
-    def authenticate(self, keys: list[bytes]) -> Tenant:
-        tenant = self.anonymous or self.find(keys)
-        if tenant is not None:
-            return tenant
+    def authenticate(self, keys: list[bytes]) -> Caller:
+        caller = self._anonymous or self.find(keys)
+        if caller is not None:
+            return caller
         if self.is_admin(keys):
             raise unauthorized("The admin key reads data but runs no requests. Use a tenant's key.")
         raise unauthorized("The API key is not valid." if keys else None)
 
-    def find(self, keys: list[bytes]) -> Tenant | None:
+    def find(self, keys: list[bytes]) -> Caller | None:
+        """Raises ApiError if the only key that is known has ended."""
+        ended = None
         for key in keys:
-            if (tenant := self._by_digest.get(sha256(key).digest())) is not None:
-                return tenant
+            caller = self._by_digest.get(sha256(key).digest())
+            if caller is None:
+                continue
+            if caller.is_revoked:
+                ended = "The API key was revoked."
+            elif caller.expires_us is not None and caller.expires_us <= now_us():
+                ended = "The API key has expired."
+            else:
+                return caller
+        if ended is not None:
+            raise unauthorized(ended)
         return None
 
     def is_admin(self, keys: list[bytes]) -> bool:
@@ -76,6 +103,34 @@ class TenantDirectory:
 
     def is_metrics_reader(self, keys: list[bytes]) -> bool:
         return any(sha256(key).digest() == self._metrics_digest for key in keys)
+
+
+def _tenants(config: Config, salt_secret: bytes) -> dict[str, Tenant]:
+    def salt(name: str) -> str | None:
+        if config.share_prefix_cache:
+            return None
+        return hmac.digest(salt_secret, name.encode(), "sha256")[:16].hex()
+
+    terms, fleet_targets = tenant_terms(config), routing_settings(config).targets
+    if not config.tenants:
+        name = ANONYMOUS_TENANT
+        return {name: Tenant(name, salt(name), TenantTerms(name), fleet_targets)}
+    return {
+        entry.name: Tenant(
+            entry.name,
+            salt(entry.name),
+            terms[entry.name],
+            terms[entry.name].targets or fleet_targets,
+            entry.tiers,
+            None if entry.models is None else frozenset(entry.models),
+            entry.cost_centre,
+        )
+        for entry in config.tenants
+    }
+
+
+def _caller(tenant: Tenant, key_id: str, key: StoredKey) -> Caller:
+    return Caller(tenant, key_id, tuple(sorted(key.tags.items())), key.expires_us, key.revoked_us is not None)
 
 
 def presented_keys(headers: Headers) -> list[bytes]:

@@ -1,0 +1,139 @@
+"""Announcing that a budget has reached a threshold, once a period, in the log and by webhook.
+
+What was announced, and what the webhook has yet to take, is kept in a stored format: add a field only with a
+default. Losing it can only repeat an alert, so no trouble with it stops the gateway.
+"""
+
+import asyncio
+import html
+import logging
+import secrets
+from collections import Counter
+from collections.abc import Mapping
+from decimal import Decimal
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+from msgspec import Struct
+
+from gateway.telemetry.logs import log
+from gateway.tenants.budgets import Budget, short_usd
+from gateway.tenants.private_files import replace_private
+from gateway.tenants.webhook import deliver
+
+FILE_NAME = "alerts.json"
+_MAX_UNSENT = 1000
+_WHOLE = Decimal(1)
+
+
+class _Announced(Struct):
+    since_us: int
+    until_us: int
+    limit_nano: int
+    shares: set[Decimal]
+
+
+class _Stored(Struct):
+    version: Literal[1]
+    announced: dict[str, _Announced] = {}  # by tenant
+    unsent: list[dict[str, Any]] = []
+
+
+class Alerts:
+    def __init__(self, data_dir: Path) -> None:
+        self.webhook_url: str | None = None
+        self.deliveries: Counter[str] = Counter(sent=0, failed=0, dropped=0)
+        self._path = data_dir / FILE_NAME
+        self._stored = _read(self._path)
+        self._changed = asyncio.Event()
+        self._has_unsent = asyncio.Event()
+
+    def check(self, budgets: Mapping[str, Budget], now_us: int) -> None:
+        announced = self._stored.announced
+        for tenant in [name for name, each in announced.items() if each.until_us <= now_us]:
+            del announced[tenant]
+        for tenant, budget in budgets.items():
+            reached = set(filter(budget.has_reached, (*budget.config.warn_at, _WHOLE)))
+            known = announced.get(tenant)
+            if known is None or (known.since_us, known.until_us) != (budget.since_us, budget.until_us):
+                if not reached:
+                    continue
+                known = announced[tenant] = _Announced(
+                    budget.since_us, budget.until_us, budget.limit_nano, set()
+                )
+            elif known.limit_nano != budget.limit_nano:
+                # A budget that was raised clear of a threshold can reach it again, and that is news.
+                known.limit_nano, known.shares = (
+                    budget.limit_nano,
+                    set(filter(budget.has_reached, known.shares)),
+                )
+                self._changed.set()
+            for share in sorted(reached - known.shares):
+                known.shares.add(share)
+                self._announce(tenant, budget, share)
+
+    async def keep_saving(self) -> None:
+        """Runs until cancelled."""
+        while True:
+            await self._changed.wait()
+            await self.save()
+
+    async def keep_sending(self) -> None:
+        """Runs until cancelled. An alert stays stored until its last attempt, so a restart resumes it."""
+        unsent = self._stored.unsent
+        while True:
+            while unsent:
+                if self.webhook_url is not None:
+                    self.deliveries["sent" if await deliver(self.webhook_url, unsent[0]) else "failed"] += 1
+                del unsent[0]
+                self._changed.set()
+            self._has_unsent.clear()
+            await self._has_unsent.wait()
+
+    async def save(self) -> None:
+        if self._changed.is_set():
+            self._changed.clear()
+            try:
+                await asyncio.to_thread(replace_private, self._path, msgspec.json.encode(self._stored))
+            except OSError as error:
+                log(logging.WARNING, "alerts_file_unwritable", cause=error.strerror)
+
+    def _announce(self, tenant: str, budget: Budget, share: Decimal) -> None:
+        event = "budget_spent" if share == _WHOLE else "budget_warning"
+        threshold, figures = f"{(share * 100).normalize():f}%", budget.describe()
+        amounts = {key: figures[key] for key in ("usd", "spent_usd", "until", "when_spent")}
+        log(logging.WARNING, event, tenant=tenant, threshold=threshold, **amounts)
+        self._changed.set()
+        if self.webhook_url is None:
+            return
+        if len(self._stored.unsent) >= _MAX_UNSENT:
+            self.deliveries["dropped"] += 1
+            return
+        # Slack shows `text` and passes over the rest. It takes <, > and & as markup.
+        text = html.escape(_sentence(tenant, budget, threshold), quote=False)
+        alert = {"text": text, "id": secrets.token_hex(8), "event": event, "tenant": tenant}
+        self._stored.unsent.append(alert | {"threshold": threshold, "budget": figures})
+        self._has_unsent.set()
+
+
+def _sentence(tenant: str, budget: Budget, threshold: str) -> str:
+    said = (
+        f"Farebox: tenant {tenant} has reached {threshold} of its budget of {short_usd(budget.limit_nano)} "
+        f"a {budget.config.per}, with {short_usd(budget.spent_nano)} in fares."
+    )
+    until = budget.local(budget.until_us)
+    if not budget.is_spent:
+        return f"{said} The budget starts again at {until}."
+    effect = "are refused" if budget.config.when_spent == "block" else "run as flex"
+    return f"{said} Its requests {effect} until {until}."
+
+
+def _read(path: Path) -> _Stored:
+    try:
+        return msgspec.json.decode(path.read_bytes(), type=_Stored)
+    except FileNotFoundError:
+        pass
+    except (OSError, ValueError, RecursionError) as error:
+        log(logging.WARNING, "alerts_file_unread", cause=type(error).__name__)
+    return _Stored(1)

@@ -1,0 +1,138 @@
+"""Where created keys and revocations are kept. It is a stored format, and holds no key, only digests.
+
+- A change is made under a lock and replaces the file whole, so commands can run at once and die at any time.
+- A file that cannot be read is an error, never an empty store: that would bring revoked keys back.
+"""
+
+import fcntl
+import hmac
+import os
+import secrets
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta, Struct
+
+from gateway.ledger.layout import PRIVATE_DIRECTORY, PRIVATE_FILE
+from gateway.tenants.private_files import give_to_owner_of, replace_private
+from policies.errors import FareboxError
+
+FILE_NAME = "keys.json"
+VERSION = 1
+_LOCK_WAIT_S = 10.0
+
+_Hex = Annotated[str, Meta(pattern=r"\A[0-9a-f]{64}\Z")]
+_Time = Annotated[int, Meta(ge=0, lt=1 << 57)]
+
+
+class StoredKey(Struct, omit_defaults=True, forbid_unknown_fields=True):
+    tenant: str
+    sha256: _Hex | None = None  # None for a key of the config, which may be weak enough to guess from it
+    name: str | None = None
+    tags: dict[str, str] = {}
+    created_us: _Time | None = None
+    expires_us: _Time | None = None
+    revoked_us: _Time | None = None
+
+
+class StoredKeys(Struct, forbid_unknown_fields=True):
+    version: int
+    id_secret: _Hex
+    keys: dict[str, StoredKey]  # by id
+    # The id, tenant and position of each key in the config that a gateway last took, so that they can be
+    # listed and revoked where the config's variables are not set.
+    in_config: dict[str, tuple[str, int]]
+
+    def id_of(self, digest: bytes) -> str:
+        """Keyed, so that an id in a report is no help in guessing its key."""
+        return "key_" + hmac.digest(self.id_secret.encode(), digest, "sha256")[:6].hex()
+
+
+class _Versioned(Struct):
+    version: int
+
+
+def no_keys() -> StoredKeys:
+    return StoredKeys(VERSION, secrets.token_hex(32), {}, {})
+
+
+class KeyStore:
+    """Its methods block, and raise FareboxError."""
+
+    def __init__(self, data_dir: Path) -> None:
+        self._path = data_dir / FILE_NAME
+        self._has_existed = False
+
+    def stamp(self) -> object:
+        """Differs after any change."""
+        try:
+            status = self._path.stat()
+        except OSError:
+            return None
+        return status.st_ino, status.st_mtime_ns, status.st_ctime_ns, status.st_size
+
+    def read(self) -> StoredKeys:
+        if (stored := self._read()) is not None:
+            return stored
+        with self.changing() as stored:  # ids must not change from one reading to the next
+            return stored
+
+    @contextmanager
+    def changing(self) -> Iterator[StoredKeys]:
+        """What the block leaves is written, unless it raises."""
+        try:
+            with self._locked():
+                found = self._read()
+                before, stored = msgspec.json.encode(found), found or no_keys()
+                yield stored
+                if (after := msgspec.json.encode(stored)) != before:
+                    replace_private(self._path, msgspec.json.format(after) + b"\n")
+                    self._has_existed = True
+        except OSError as error:
+            raise FareboxError(f"cannot write the keys in {self._path}: {error.strerror}") from None
+
+    def _read(self) -> StoredKeys | None:
+        try:
+            content = self._path.read_bytes()
+            self._has_existed = True
+            version = msgspec.json.decode(content, type=_Versioned).version
+            if version > VERSION:
+                raise FareboxError(f"{self._path} is from a later release; upgrade Farebox")
+            return msgspec.json.decode(content, type=StoredKeys)
+        except OSError as error:
+            if isinstance(error, FileNotFoundError) and not self._has_existed:
+                return None
+            raise FareboxError(f"cannot read the keys in {self._path}: {error.strerror}") from None
+        except (ValueError, RecursionError):
+            raise FareboxError(
+                f"{self._path} is damaged; restore it from a backup. Removing it ends every created key, "
+                "and brings back the config's revoked ones"
+            ) from None
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        self._path.parent.mkdir(PRIVATE_DIRECTORY, parents=True, exist_ok=True)
+        flags = os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW
+        lock = os.open(self._path.with_suffix(".lock"), flags, PRIVATE_FILE)
+        try:
+            give_to_owner_of(self._path.parent, lock)
+            deadline_s = time.monotonic() + _LOCK_WAIT_S
+            while not _try_lock(lock):
+                if time.monotonic() > deadline_s:
+                    raise FareboxError(f"another process has been changing {self._path} for too long")
+                time.sleep(0.005)
+            yield
+        finally:
+            os.close(lock)
+
+
+def _try_lock(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True

@@ -1,0 +1,99 @@
+"""A tenant's limits on requests and tokens a minute and on concurrency, with OpenAI's headers for them."""
+
+from math import ceil
+
+from backends.transport import Headers
+from gateway.config.quotas import TenantLimits
+from gateway.dialects.errors import ApiError, retry_after
+from policies.allowance import Allowance
+from policies.profile import Shape
+
+
+class Limiter:
+    def __init__(self) -> None:
+        self.config = TenantLimits()
+        self.is_set = False
+        self._requests: Allowance | None = None
+        self._tokens: Allowance | None = None
+
+    def configure(self, config: TenantLimits, now_s: float) -> None:
+        self.config = config
+        self.is_set = bool(config.requests_per_minute or config.tokens_per_minute or config.concurrency)
+        self._requests = _resized(self._requests, config.requests_per_minute, now_s)
+        self._tokens = _resized(self._tokens, config.tokens_per_minute, now_s)
+
+    def check(self, predicted: Shape, in_flight: int, now_s: float) -> tuple[int, int]:
+        """The requests and tokens to take for it. Raises ApiError if they cannot be taken now."""
+        requests = tokens = 0
+        waits: list[tuple[float, Allowance, str]] = []
+        if (allowance := self._requests) is not None:
+            requests = 1
+            waits.append((allowance.wait_s(1, now_s), allowance, "requests"))
+        if (allowance := self._tokens) is not None:
+            if predicted.input_tokens > allowance.per_minute:
+                raise _too_large(predicted.input_tokens, allowance.per_minute)
+            # The output is a guess, and a guess must not shut a request out for good.
+            tokens = min(predicted.input_tokens + predicted.output_tokens, allowance.per_minute)
+            waits.append((allowance.wait_s(tokens, now_s), allowance, "tokens"))
+        if any(wait[0] for wait in waits):
+            raise _too_fast(*max(waits, key=lambda wait: wait[0]))
+        if (most := self.config.concurrency) is not None and in_flight >= most:
+            message = f"This tenant's limit of {most:,} requests at once is reached."
+            raise ApiError(429, "concurrency_limit_exceeded", message, headers=retry_after(1))
+        return requests, tokens
+
+    def take(self, requests: int, tokens: int, now_s: float) -> None:
+        if requests and self._requests is not None:
+            self._requests.take(requests, now_s)
+        if tokens and self._tokens is not None:
+            self._tokens.take(tokens, now_s)
+
+    def headers(self, now_s: float) -> Headers:
+        headers = []
+        for unit, allowance in ((b"requests", self._requests), (b"tokens", self._tokens)):
+            if allowance is not None:
+                headers += [
+                    (b"x-ratelimit-limit-" + unit, b"%d" % allowance.per_minute),
+                    (b"x-ratelimit-remaining-" + unit, b"%d" % allowance.remaining(now_s)),
+                    (b"x-ratelimit-reset-" + unit, format_wait(allowance.whole_in_s(now_s)).encode()),
+                ]
+        return headers
+
+
+def format_wait(wait_s: float) -> str:
+    """As OpenAI writes it, which is as Go does: 12ms, 1s, 1.5s, 6m0s."""
+    total_ms = ceil(wait_s * 1000)
+    if 0 < total_ms < 1000:
+        return f"{total_ms}ms"
+    minutes, rest_ms = divmod(total_ms, 60_000)
+    seconds = f"{rest_ms / 1000:g}s"
+    if minutes >= 60:
+        return f"{minutes // 60}h{minutes % 60}m{seconds}"
+    return f"{minutes}m{seconds}" if minutes else seconds
+
+
+def _resized(allowance: Allowance | None, per_minute: int | None, now_s: float) -> Allowance | None:
+    if per_minute is None:
+        return None
+    if allowance is None:
+        return Allowance(per_minute, now_s)
+    allowance.resize(per_minute, now_s)
+    return allowance
+
+
+def _too_fast(wait_s: float, allowance: Allowance, unit: str) -> ApiError:
+    message = (
+        f"This tenant's limit of {allowance.per_minute:,} {unit} a minute is reached. "
+        f"Try again in {format_wait(wait_s)}."
+    )
+    headers = [*retry_after(ceil(wait_s)), (b"retry-after-ms", b"%d" % ceil(wait_s * 1000))]
+    return ApiError(429, "rate_limit_exceeded", message, headers=headers)
+
+
+def _too_large(input_tokens: int, per_minute: int) -> ApiError:
+    """Not a 429, which clients retry."""
+    message = (
+        f"The prompt has about {input_tokens:,} tokens, more than this tenant's whole limit of "
+        f"{per_minute:,} tokens a minute, so waiting will not help. Shorten it, or ask for a higher limit."
+    )
+    return ApiError(400, "exceeds_token_limit", message, headers=[(b"x-should-retry", b"false")])
