@@ -9,7 +9,11 @@ import typer
 
 from policies.errors import FareboxError, InputError
 
-COMMANDS = ("demo", "serve", "check", "status", "requests", "explain", "report", "keys", "simulate")
+COMMANDS = (
+    *("demo", "serve", "check", "status", "keys"),
+    *("requests", "explain", "report", "reprice", "close", "prune"),
+    "simulate",
+)
 
 
 def build_app() -> typer.Typer:
