@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench bench-routing constraints
+.PHONY: demo test lint bench bench-routing bench-ledger constraints
 
 # The demo needs no test tools, so it starts sooner without them.
 .venv/runnable: pyproject.toml constraints.txt
@@ -38,6 +38,9 @@ bench: .venv/installed .venv-bench/installed
 TRACES ?= ../shared/data/traces
 bench-routing: .venv/installed
 	$(BIN)/python -m loadtest.routing_bench --traces $(TRACES) $(if $(PARTS),--parts $(PARTS))
+
+bench-ledger: .venv/installed
+	$(BIN)/python -m loadtest.ledger_bench
 
 # Pins what .venv holds now.
 constraints:

@@ -122,8 +122,10 @@ async def run_rounds(
 ) -> list[Result]:
     async with AsyncExitStack() as stack:
         folder = Path(stack.enter_context(TemporaryDirectory(prefix="farebox-bench-")))
-        upstream_urls = await _start_upstream(stack, folder / "upstream.log")
-        subjects = [await _start(stack, target, upstream_urls, folder / target.name) for target in targets]
+        upstream_urls = await start_upstream(stack, folder / "upstream.log")
+        subjects = [
+            await start_target(stack, target, upstream_urls, folder / target.name) for target in targets
+        ]
         progress("warming up")
         for measure in measures:
             for subject in subjects:
@@ -139,7 +141,7 @@ async def run_rounds(
         return [subject.result for subject in subjects]
 
 
-async def _start_upstream(stack: AsyncExitStack, log: Path) -> list[str]:
+async def start_upstream(stack: AsyncExitStack, log: Path) -> list[str]:
     command = [sys.executable, "-m", "loadtest.bench.upstream"]
     process = await stack.enter_async_context(running(command, log, piped=True))
     ports = (await process.stdout.readline()).split() if process.stdout else []
@@ -148,8 +150,10 @@ async def _start_upstream(stack: AsyncExitStack, log: Path) -> list[str]:
     return [f"http://127.0.0.1:{int(port)}" for port in ports]
 
 
-async def _start(stack: AsyncExitStack, target: Target, upstream_urls: list[str], folder: Path) -> _Subject:
-    await asyncio.to_thread(folder.mkdir)
+async def start_target(
+    stack: AsyncExitStack, target: Target, upstream_urls: list[str], folder: Path
+) -> _Subject:
+    await asyncio.to_thread(folder.mkdir, exist_ok=True)
     log = folder / "log"
     process = await stack.enter_async_context(running(target.prepare(upstream_urls, folder), log))
     subject = _Subject(target, process, log)

@@ -63,18 +63,19 @@ class Farebox(Target):
     name = "farebox"
     ready_path = b"/readyz"
 
-    def __init__(self) -> None:
+    def __init__(self, data_dir: Path = Path("data")) -> None:
         (port,) = free_ports(1)
-        self.api, self.metrics = (Endpoint(port, secrets.token_hex(16)) for _ in range(2))
+        self.api, self.metrics, self.admin = (Endpoint(port, secrets.token_hex(16)) for _ in range(3))
+        self._data_dir = data_dir
 
     def prepare(self, upstream_urls: Sequence[str], folder: Path) -> list[str]:
         self._folder = folder
         tpu_url, gpu_url = upstream_urls
         config = {
             "listen": f"127.0.0.1:{self.api.port}",
-            "data_dir": "data",
+            "data_dir": str(self._data_dir),
             "log_level": "warning",
-            "admin_key": secrets.token_hex(16),
+            "admin_key": self.admin.key,
             "metrics_key": self.metrics.key,
             "backends": [
                 {"name": "tpu", "url": tpu_url, "hardware": "tpu-v6e", "usd_per_hour": "5.40"},
@@ -91,7 +92,7 @@ class Farebox(Target):
         stored = select(func.count()).select_from(schema.requests)
         unsettled = select(func.count()).where(schema.unsettled.c.start_us < ended_us)
         deadline_s = time.monotonic() + _CATCH_UP_LIMIT_S
-        with closing(Database(self._folder / "data")) as database:
+        with closing(Database(self._folder / self._data_dir)) as database:
             while time.monotonic() < deadline_s:
                 await asyncio.sleep(_POLL_S)
                 # Just after the start, the writer may not have made the tables yet.

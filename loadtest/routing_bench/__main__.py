@@ -7,7 +7,8 @@ from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 
-from gateway.reports.wording import Block, Table
+from gateway.reports.wording import Block
+from loadtest.markdown import print_block
 from loadtest.routing_bench.agreement import agreement
 from loadtest.routing_bench.capacities import capacities
 from loadtest.routing_bench.decisions import decision_times
@@ -37,15 +38,6 @@ _PARTS: dict[str, Callable[[Path], list[Block]]] = {
 }
 
 
-def _print(block: Block) -> None:
-    if isinstance(block, Table):
-        rule = ["---", *["---:"] * (len(block.headings) - 1)]
-        print(*(f"| {' | '.join(map(str, row))} |" for row in (block.headings, rule, *block.rows)), sep="\n")
-    else:
-        print(block)
-    print(flush=True)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m loadtest.routing_bench", description=__doc__)
     parser.add_argument("--traces", type=Path, required=True, help=f"a folder with {', '.join(_FILES)}")
@@ -58,7 +50,7 @@ def main() -> None:
         for part in options.parts:
             print(f"running {part}", file=sys.stderr)
             for block in _PARTS[part](options.traces):
-                _print(block)
+                print_block(block)
     except FareboxError as error:
         sys.exit(str(error))
 
