@@ -60,6 +60,8 @@ def parse_amounts(cells: Sequence[str], usual_mark: str, others: Iterable[str] =
 def _signed(cell: str) -> str:
     """Without dollar marks, and with a minus in front if it is a credit."""
     text = _DOLLAR_MARK.sub("", cell.removeprefix("'").translate(_MINUSES)).strip()
+    if text[:1].isdigit() and text[-1].isdigit():
+        return text
     if text == "-":  # zero, in a spreadsheet's accounting format
         return "0"
     credit = _CREDIT.fullmatch(text)

@@ -8,7 +8,9 @@ from typing import NamedTuple
 
 from backends.tables.amounts import looks_like_amount, other_currency, without_currency
 
-DATE_LIKE = re.compile(r"(\d{4}[./-]\d\d?([./-]\d\d?)?|\d\d?[./-]\d\d?[./-](\d\d){1,2})([ T]\d.*)?")
+DATE_LIKE = re.compile(
+    r"(20\d\d[01]\d([0-3]\d)?|20\d\d[./-]\d\d?([./-]\d\d?)?|\d\d?[./-]\d\d?[./-](\d\d){1,2})([ T]\d.*)?"
+)
 
 _TOTAL = (
     r"(grand |invoice |statement |filtered )?totals?( (amount|costs?|charges))?( (due|payable|to pay))?"
@@ -37,9 +39,14 @@ class Description(NamedTuple):
     currency: str | None  # a cell that is nothing but the mark of another currency
 
 
+def text_in(cell: str) -> str:
+    """Blank for a number."""
+    text = " ".join(cell.split())
+    return "" if looks_like_amount(text) and not DATE_LIKE.fullmatch(text) else text
+
+
 def describe(labelling: Sequence[str], naming: Sequence[str] = (), hand_made: bool = True) -> Description:
-    cells = [" ".join(cell.split()) for cell in labelling if cell.strip()]
-    cells = [cell for cell in cells if not looks_like_amount(cell)]
+    cells = [text for text in map(text_in, labelling) if text]
     marks = [cell for cell in cells if not without_currency(cell)]
     texts = [cell for cell in cells if cell not in marks]
     words = [cell for cell in texts if not DATE_LIKE.fullmatch(cell)]

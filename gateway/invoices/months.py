@@ -75,7 +75,8 @@ class MonthFilter:
         self._daily = all(ends[0].time() in (time(), time(23, 59, 59)) for ends in self._times.values())
 
         if billed is not None and (start is None or self._whole_months(rows, billed)):
-            return self._sort(rows, columns, billed, lambda row: self._by_period(row.cells[billed]))
+            by_period = cache(self._by_period)
+            return self._sort(rows, columns, billed, lambda row: by_period(row.cells[billed]))
         if stated(preamble, BILLING_MONTH) or (start is None and issued is None):
             self.check_preamble(preamble, rows)
             return rows
@@ -101,15 +102,16 @@ class MonthFilter:
                 return
         texts = [(each.line, f"{each.name} {each.value}") for each in preamble]
         named = [(line, months_named_in(text)) for line, text in texts if not _OTHER_DATE.search(text)]
-        if all(months_named_in(row.description.label) for row in rows):
-            named += [(row.line, months_named_in(row.description.label)) for row in rows]
-        named = [(line, months) for line, months in named if months]
-        if named and not any(self._first in months for _, months in named):
-            raise InputError(
-                f"{self._path}:{named[0][0]}: this says {month_name(min(named[0][1]))}, not {self._name}; "
-                f"give that month's invoice, or {_SAY_MONTH}"
-            )
-        if not named or any(months != {self._first} for _, months in named):
+        labels = {row.description.label: row.line for row in reversed(rows)}
+        if all(map(months_named_in, labels)):
+            named += sorted((line, months_named_in(label)) for label, line in labels.items())
+        for line, months in named:
+            if months and self._first not in months:
+                raise InputError(
+                    f"{self._path}:{line}: this says {month_name(min(months))}, not {self._name}; "
+                    f"give that month's invoice, or {_SAY_MONTH}"
+                )
+        if {month for _, months in named for month in months} != {self._first}:
             self._notes.append(f"The file has no dates, so all of it was taken to be for {self._name}.")
 
     def _sort(

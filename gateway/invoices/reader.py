@@ -84,10 +84,13 @@ def _read_table(
     if not body.rows:
         raise InputError(f"{place}: no row below this header has an amount in {_amount_heading(columns)}")
 
-    checked = (
-        check_totals(path, body.rows) if type_at is None else check_record_types(path, body.rows, type_at)
-    )
-    _check_stated_totals(sheet, preamble, checked)
+    try:
+        checked = (
+            check_totals(path, body.rows) if type_at is None else check_record_types(path, body.rows, type_at)
+        )
+        _check_stated_totals(sheet, preamble, checked)
+    except InputError as error:
+        raise InputError(f"{error}. Line {body.gaps[0].line} has no amount" if body.gaps else error) from None
     notes = [*_column_notes(columns), *_total_notes(checked), *_skipped_notes(path, columns, body, checked)]
     rows = filters.keep(checked.charges, notes)
     if not check_currency(path, sheet.header_line, columns, rows):

@@ -11,14 +11,16 @@ from backends.tables.amounts import looks_like_amount, parse_amounts
 from backends.tables.cells import CellError, cell_error
 from backends.tables.sheet import Sheet, SheetRow
 from gateway.invoices.columns import Columns
-from gateway.invoices.descriptions import Description, Kind, describe
+from gateway.invoices.descriptions import Description, Kind, describe, text_in
 
 EXACT = Context(prec=MAX_PREC)
 
 _CACHED_DESCRIPTIONS = 1 << 16
-_ROWS_KEPT_AS_EVIDENCE = 200
+_ROWS_KEPT_AS_EVIDENCE = 200  # of the decimal mark
+_FULLEST_FOOTER = 4  # filled cells
 _SPLIT_NUMBER = re.compile(r"[-($]*\d{1,3},(\d{3}(\.\d+)?|\d\d)\)?")
 _FREE_TEXT = re.compile(r"notes?|comments?|remarks?|memo|description|details?|backend|item|currency|")
+_UNIT = re.compile(r"[(\[]?(USD|US\$|\$|-)[)\]]?")
 _PROSE = re.compile(r"[^\W\d]{2}.* .*[^\W\d]{2}")
 
 
@@ -29,6 +31,7 @@ class Row:
     written: str  # the amount's cell
     cells: dict[int, str]  # the other cells that were asked for, by position; shared between rows
     usd: Decimal = Decimal(0)
+    is_one_cell: bool = False
 
 
 @dataclass
@@ -51,6 +54,7 @@ def dollars(usd: Decimal) -> str:
 def read_body(sheet: Sheet, columns: Columns, wanted: Sequence[int]) -> Body:
     width = len(columns.headings)
     labelling, naming, others = _picker(columns.labelling()), _picker(columns.naming()), _picker(wanted)
+    text_of = lru_cache(_CACHED_DESCRIPTIONS)(text_in)
     described = lru_cache(_CACHED_DESCRIPTIONS)(describe)
     by_position = lru_cache(_CACHED_DESCRIPTIONS)(
         lambda cells: dict(zip(wanted, map(str.strip, cells), strict=True))
@@ -70,17 +74,27 @@ def read_body(sheet: Sheet, columns: Columns, wanted: Sequence[int]) -> Body:
         if written:
             widths.add(len(found.cells))
             overlong = overlong or (found if len(cells) > width and looks_like_amount(written) else None)
-        description = described(labelling(cells), naming(cells), columns.export is None)
+        description = described(tuple(map(text_of, labelling(cells))), naming(cells), columns.export is None)
         if columns.export and description.kind is Kind.UNLABELLED:
             # A footer's label may stand in any column.
             rest = [cell for at, cell in enumerate(cells) if at != columns.amount]
-            description = describe(rest, hand_made=sum(map(bool, rest)) <= 3)
+            description = describe(rest, hand_made=sum(map(bool, rest)) <= _FULLEST_FOOTER)
         if len(rows) < _ROWS_KEPT_AS_EVIDENCE:
             evidence += cells
-        rows.append(Row(found.line, description, written, by_position(others(cells))))
+        rows.append(
+            Row(
+                found.line,
+                description,
+                written,
+                by_position(others(cells)),
+                is_one_cell=len(found.cells) == 1,
+            )
+        )
     # A stray delimiter pushes cells to the right, which goes unseen when the last of them is blank.
     if overlong and len(widths) > 1 and any(columns.headings[columns.amount + 1 :]):
         raise sheet.misfit(overlong)
+    if rows and _is_units_row(rows[0]):
+        del rows[0]
     body = _set_apart(rows)
     try:
         amounts = parse_amounts([row.written for row in body.rows], sheet.decimal_mark, evidence)
@@ -103,16 +117,19 @@ def _check_shape(sheet: Sheet, columns: Columns, row: SheetRow) -> None:
         raise sheet.open_quote(row)
     if columns.export and len(cells) == len(columns.headings):
         return
-    named = max(position for position, heading in enumerate(columns.headings) if heading) + 1
     if "".join(cells[len(columns.headings) :]).strip() and any(map(looks_like_amount, cells[at:])):
         raise sheet.misfit(row)
-    if columns.export and at < len(cells) < named and all(cells[:2]):  # an export that was cut short
-        raise sheet.misfit(row)
+    if columns.export and any(columns.headings[len(cells) :]) and sum(map(bool, cells)) > _FULLEST_FOOTER:
+        raise sheet.misfit(row)  # it was cut short
     if sheet.delimiter == "," and at + 1 < min(len(cells), len(columns.keys)):
         joined = f"{cells[at]},{cells[at + 1]}"
         if _SPLIT_NUMBER.fullmatch(joined) and _FREE_TEXT.fullmatch(columns.keys[at + 1]):
             cause = "may be one amount that its comma has split; put it in quotes, or write it like 1234.56"
             raise cell_error(sheet.path, row.line, columns.headings[at], joined, cause)
+
+
+def _is_units_row(row: Row) -> bool:
+    return _UNIT.fullmatch(row.written) is not None and not row.description.names
 
 
 def _set_apart(rows: list[Row]) -> Body:
@@ -135,7 +152,7 @@ def _is_remark(row: Row, apart: bool) -> bool:
         return False
     if row.written:
         return _PROSE.search(row.written) is not None and (apart or " " in label or not label)
-    return (" " in label and apart) or (label.count(" ") >= 2 and " / " not in label)
+    return " " in label and (apart or row.is_one_cell)
 
 
 def _picker(positions: Sequence[int]) -> Callable[[list[str]], tuple[str, ...]]:

@@ -31,10 +31,11 @@ def agrees(stated_usd: Decimal, sum_usd: Decimal, rows: int) -> bool:
 
 
 def mismatch(path: Path, total: Row, sum_usd: Decimal) -> InputError:
+    name = quoted(total.description.label) if total.description.label else "the total with no label"
     return InputError(
-        f"{path}:{total.line}: {quoted(total.description.label)} is {dollars(total.usd)}, but its rows "
-        f"add up to {dollars(sum_usd)}; export the whole file again or correct it. If rows were taken out "
-        "on purpose, remove this one too; if it is a charge, rename it"
+        f"{path}:{total.line}: {name} is {dollars(total.usd)}, but its rows add up to {dollars(sum_usd)}; "
+        "export the whole file again or correct it. If rows were taken out on purpose, remove this one too; "
+        "if it is a charge, give it another label"
     )
 
 
@@ -95,8 +96,7 @@ def check_record_types(path: Path, rows: Sequence[Row], type_at: int) -> Checked
 def _separate(rows: Sequence[Row]) -> tuple[Checked, list[int]]:
     """Also returns how many charges stand above each total."""
     checked, cuts = Checked([]), []
-    run_usd = all_usd = Decimal(0)
-    run = 0
+    run, run_usd = 0, Decimal(0)
     for row in rows:
         kind = row.description.kind
         if kind is Kind.CHARGE:
@@ -104,9 +104,8 @@ def _separate(rows: Sequence[Row]) -> tuple[Checked, list[int]]:
         elif kind is Kind.CHARGE_OR_SUBTOTAL:
             is_total = run > 0 and agrees(row.usd, run_usd, run)
         elif kind is Kind.UNLABELLED:
-            # A bare sum under rows that have labels. In a bare list of amounts, it is one more amount.
-            labelled = bool(checked.charges) and checked.charges[-1].description.kind is not Kind.UNLABELLED
-            is_total = labelled and (agrees(row.usd, run_usd, run) or agrees(row.usd, all_usd, len(rows)))
+            # Under rows that have labels it must be a sum. In a bare list, it is one more amount.
+            is_total = bool(row.usd and checked.charges) and checked.charges[0].description.kind is not kind
         else:
             is_total = True
         if is_total:
@@ -114,7 +113,6 @@ def _separate(rows: Sequence[Row]) -> tuple[Checked, list[int]]:
             cuts.append(len(checked.charges))
         else:
             checked.charges.append(row)
-            all_usd += row.usd
         ends_run = is_total or kind is Kind.CHARGE_OR_SUBTOTAL
         run, run_usd = (0, Decimal(0)) if ends_run else (run + 1, run_usd + row.usd)
     return checked, cuts
