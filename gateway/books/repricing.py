@@ -14,7 +14,7 @@ from gateway.config.values import MAX_PRICE_USD, parse_usd
 from gateway.ledger.catch_up import existing_ledger, settle
 from gateway.ledger.corrections import Correction, save_correction
 from gateway.ledger.facts import Heartbeat
-from gateway.ledger.grid import SLICE_US, floor_to
+from gateway.ledger.grid import ROLLUP_US, SLICE_US, floor_to
 from gateway.ledger.heartbeats import listed_backends
 from gateway.ledger.rollups import total_of
 from gateway.ledger.schema import boots
@@ -73,7 +73,9 @@ def correct_price(
             else:
                 correction = Correction(backend, start_us, end_us, now_us, price, note=note)
             save_correction(connection, correction)
-            mark_unsettled(connection, [backend], start_us, end_us)
+            # Time that no heartbeat has reached yet is settled when one does.
+            reached_us = max(start_us, (totals.last_beat_us or 0) + ROLLUP_US)
+            mark_unsettled(connection, [backend], start_us, min(end_us, reached_us))
         while not settle(database, draft_after_us=0, deadline_s=0):
             with database.reading() as connection:
                 stretches = [one for one in unsettled_stretches(connection) if one.backend == backend]

@@ -3,12 +3,13 @@ import io
 import json
 import shutil
 import sys
+from datetime import UTC, datetime
 from decimal import Decimal
 
 import pytest
 
 from farebox.cli import main
-from tests.gateway.ledger.facts_kit import attempt, beat, request, running, started
+from tests.gateway.ledger.facts_kit import START, attempt, beat, request, running, started, stopped
 
 
 @pytest.fixture
@@ -101,3 +102,66 @@ def test_bad_input_exits_2_and_is_named(farebox, ledger, arguments, named):
     result = farebox(*arguments, code=2)
     assert named in result.err
     assert result.out == ""
+
+
+@pytest.fixture
+def january(tmp_path):
+    """$36 of rent in a month that is long over, in Berlin."""
+    start = int((datetime(2025, 1, 31, 13, tzinfo=UTC) - START).total_seconds())
+    served = request(1, attempt(start, 3600), tenant="=cmd()", cost_centre="east", tags=(("user", "@u"),))
+    stopped(tmp_path / "farebox-data", beat(start), served, beat(start + 36_000))
+    (tmp_path / "farebox.yaml").write_text(
+        "admin_key: ${UNSET_KEY}\n"
+        "chargeback: {tz: Europe/Berlin, overhead: shares, shares: {quiet: 50%, '=cmd()': 50%}}\n"
+        "tenants: [{name: quiet, cost_centre: west}]\n"
+    )
+
+
+def test_a_month_is_corrected_closed_and_handed_out_to_the_cent(farebox, january, tmp_path):
+    (tmp_path / "bill.csv").write_text("backend;amount\ntpu;72,00\ntax;0,01\nTotal;72,01\n")
+    close = ("close", "--month", "2025-01", "--invoice", "bill.csv")
+    stopped_close = farebox(*close, code=1)
+    assert "100.03% above" in stopped_close.out and "over 2%" in stopped_close.err
+    assert "$72.00" in farebox("reprice", "tpu", "--usd-per-hour", "7.2", "--month", "2025-01").out
+    assert "2025-01 is closed" in farebox(*close).out
+
+    report = ("report", "--month", "2025-01", "--by", "tenant", "--by", "cost-center", "--format", "csv")
+    before = farebox(*report).out
+    billed = {
+        (row["tenant"], row["cost_centre"]): row["billed_usd"] for row in csv.DictReader(io.StringIO(before))
+    }
+    assert billed == {("'=cmd()", "east"): "39.61", ("quiet", "west"): "32.40", ("", ""): "0.00"}
+    (tmp_path / "farebox.yaml").write_text("chargeback: {tz: Asia/Tokyo}")
+    assert "Dropped 1 request" in farebox("prune", "--until", "2025-02-01T00:00Z").out
+    assert farebox(*report).out == before
+    assert "is final" in farebox("report", "--month", "2025-01").out
+    assert "have been dropped" in farebox("requests").err
+
+
+def test_a_bad_invoice_names_its_row_and_changes_nothing(farebox, january, tmp_path):
+    (tmp_path / "bill.csv").write_text("backend,amount\ntpu,36.00\ntax,n/a\n")
+    assert "bill.csv:3" in farebox("close", "--month", "2025-01", "--invoice", "bill.csv", code=2).err
+    assert json.loads(farebox("report", "--month", "2025-01", "--format", "json").out)["closed"] is None
+
+
+def test_tags_filter_requests_and_stay_text_in_csv(farebox, january):
+    (row,) = csv.DictReader(io.StringIO(farebox("requests", "--tag", "user=@u", "--format", "csv").out))
+    assert (json.loads(row["tags"]), row["time"][-6:]) == ({"user": "@u"}, "+01:00")
+    assert json.loads(farebox("requests", "--tag", "user=v", "--format", "json").out) == []
+    assert "\n'@u," in farebox("report", "--by", "user", "--format", "csv").out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("close --month 2025-01", "either --invoice"),
+        ("close --month 2025-1 --amount 36", "not a month"),
+        ("reprice tpu --usd-per-hour 7", "from when"),
+        ("reprice tpu --month 2025-01 --usd-per-hour 7,2", "has a comma"),
+        ("reprice tpu --month 2025-01 --usd-per-million-tokens input=1", "write it like"),
+        ("report --overhead evenly", "not one of"),
+        ("report --by team", "not one of"),
+    ],
+)
+def test_a_mistake_in_the_books_commands_names_its_cause(farebox, january, arguments, cause):
+    assert cause in farebox(*arguments.split(), code=2).err

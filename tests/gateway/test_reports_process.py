@@ -1,0 +1,34 @@
+import asyncio
+import os
+
+import pytest
+
+from gateway.reports_process import ReportReader
+from policies.errors import FareboxError, InputError
+
+
+@pytest.fixture
+async def reader():
+    reader = ReportReader()
+    yield reader
+    await reader.close()
+
+
+async def test_one_child_answers_call_after_call_and_its_errors_keep_their_kind(reader):
+    child = await reader.call("os:getpid")
+    with pytest.raises(InputError, match="not a month"):
+        await reader.call("gateway.reports.period:parse_period", month="x")
+    with pytest.raises(FareboxError, match="log has the cause"):
+        await reader.call("os:getpid", unknown=1)
+    assert await reader.call("os:getpid") == child != os.getpid()
+
+
+async def test_a_child_that_dies_or_is_abandoned_is_replaced(reader):
+    with pytest.raises(FareboxError, match="failed"):
+        await reader.call("os:_exit", status=1)
+    child = await reader.call("os:getpid")
+    abandoned = asyncio.create_task(reader.call("signal:pause"))
+    await asyncio.sleep(0.05)
+    abandoned.cancel()
+    await asyncio.wait([abandoned])
+    assert await reader.call("os:getpid") != child
