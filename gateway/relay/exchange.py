@@ -68,6 +68,8 @@ class Exchange:
                 if size_bytes > limit_bytes:
                     raise _too_large(limit_bytes)
                 if not message["more_body"]:
+                    # uvicorn stops reading after a large piece, and would not hear the caller leave.
+                    self.connection.flow.resume_reading()
                     return b"".join(pieces)
                 self._awaiting_body_since_s = monotonic()
         finally:

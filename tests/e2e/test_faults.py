@@ -186,6 +186,16 @@ def test_leaving_before_the_first_byte_cancels_the_work(gateway, cheap, dear, st
     assert (row["outcome"], row["input_tokens"] > 0, len(dear.requests)) == ("cancelled", True, before)
 
 
+def test_leaving_is_noticed_after_a_large_body_too(gateway, cheap):
+    cheap.inject(Stall(2), times=1)
+    body = json.dumps(body_for("completions", True, padding="x" * 100_000))
+    with socket.create_connection(("127.0.0.1", gateway.http.base_url.port), 20) as caller:
+        caller.sendall(f"POST /v1/completions HTTP/1.1\r\ncontent-length: {len(body)}\r\n\r\n{body}".encode())
+        eventually(lambda: cheap.in_flight)
+    eventually(lambda: not cheap.in_flight)
+    gateway.wait_until_idle()
+
+
 def test_leaving_halfway_through_the_body_leaves_nothing_counted(gateway):
     with socket.create_connection(("127.0.0.1", gateway.http.base_url.port)) as caller:
         caller.sendall(b"POST /v1/completions HTTP/1.1\r\nhost: x\r\ncontent-length: 100\r\n\r\n{")
