@@ -190,6 +190,10 @@ def test_bad_listen(text):
     ("text", "expected"),
     [
         (ONE + HOSTED, "backend h: no tenant may use it"),
+        (
+            ONE + "policy: round-robin\ntenants: [{name: t, budget: {usd: 1, per: day, when_spent: flex}}]",
+            "tenant t: `when_spent: flex` holds nothing back",
+        ),
         (ONE + HOSTED + "tenants: [{name: t, keys: [k], backends: [h]}]", "tenant t: is pinned only"),
         (ONE + "    hardware: l4\n    chips: 1\n", "assume no batching"),
         (ONE + "    profile: qwen3-32b-tpu-v6e-4\n", "measured on tpu-v6e"),

@@ -76,6 +76,13 @@ K_DIGEST = hashlib.sha256(b"k").hexdigest()
         (ONE + 'tenants: [{name: "a\\nb", keys: [k]}]', 5, "U+000A"),
         (ONE + "tenants: [{name: t, keys: [k], backends: [b]}]", 5, "no backend has this name"),
         (ONE + "tenants: [{name: t, keys: [k], budget: {usd: 5, per: week}}]", 5, "'day' or 'month'"),
+        (ONE + "tenants: [{name: t, budget: {usd: 5, per: day, tz: PST}}]", 5, "not a time zone"),
+        (ONE + "tenants: [{name: t, budget: {usd: 5, per: day, warn_at: 0.8}}]", 5, "a percentage"),
+        (ONE + "tenants: [{name: t, budget: {usd: 5, per: day, warn_at: [0%]}}]", 5, "above 0%"),
+        (ONE + "tenants: [{name: t, limits: {concurrency: 0}}]", 5, "more than 0"),
+        (ONE + "tenants: [{name: t, concurrency: 4}]", 5, "under `tenants.limits`"),
+        (ONE + "tenants: [{name: t, cost_center: x}]", 5, "did you mean `cost_centre`"),
+        (ONE + "tenants: [{name: t, models: []}]", 5, "name a model"),
         (ONE + "tenants: [{name: t, keys: [${K}]}]", 5, "needs quotes"),
         (ONE + "admin_key: ${NOT_SET}", 5, "NOT_SET is not set"),
         (ONE + "admin_key: ${EMPTY}", 5, "EMPTY is empty"),
@@ -156,6 +163,8 @@ def test_all_mistakes_are_listed_in_order(refusal):
         "tenants: [{name: t, keys:MARKER}]",
         "tenants: [{name: t, keys: {MARKER: x}}]",
         "tenants: [{keys: [MARKER]}]",
+        "webhook_url: hooks.example/MARKER",
+        "webhook_url: https://hooks.example:MARKER/",
     ],
 )
 def test_errors_never_hold_a_secret(load, monkeypatch, text):

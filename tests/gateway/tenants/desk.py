@@ -1,0 +1,91 @@
+"""Admission on a clock that tests move, over a ledger in memory. An output token costs a cent."""
+
+import asyncio
+from datetime import datetime
+
+from gateway.config.schema import Config
+from gateway.dialects.errors import ApiError
+from gateway.tenants.admission import Admission
+from policies.errors import FareboxError
+from tests.policies.fleets import job
+
+CENT = 10_000_000
+BACKEND = {"name": "a", "url": "http://127.0.0.1:1", "usd_per_hour": 1}
+
+
+def micros(text):
+    return int(datetime.fromisoformat(text).timestamp()) * 1_000_000
+
+
+class Desk:
+    def __init__(self, at="2026-06-15T12:00:00Z"):
+        self.now_us = micros(at)
+        self.ledger = []  # (tenant, start_us, fare_nano)
+        self.reads = 0
+        self.is_readable = True
+        self.restart()
+
+    def restart(self):
+        self.now_us += 1_000_000
+        self.admission = Admission(
+            lambda job: job.shape.output_tokens * CENT,
+            self._read,
+            lambda: self.now_us,
+            lambda: self.now_us / 1e6,
+        )
+
+    async def configure(self, top=None, **tenant):
+        config = {"backends": [BACKEND], "tenants": [{"name": "t", **tenant}], **(top or {})}
+        await self.admission.apply(Config.model_validate(config))
+        return self
+
+    def wait(self, seconds):
+        self.now_us += round(seconds * 1e6)
+
+    def start(self, cents, input_tokens=0):
+        return self.admission.acquire(job(input_tokens, cents), self.now_us)
+
+    def refusal(self, cents, input_tokens=0):
+        try:
+            self.start(cents, input_tokens)
+        except ApiError as error:
+            return error
+        raise AssertionError("it was admitted")
+
+    def burst(self, requests, cents):
+        leases = []
+        for _ in range(requests):
+            try:
+                leases.append(self.start(cents))
+            except ApiError:
+                continue
+        return leases
+
+    def end(self, lease, cents, input_tokens=0, was_sent=True):
+        self.ledger.append(("t", lease.start_us, cents * CENT))
+        self.admission.settle(lease, cents * CENT, input_tokens + cents, was_sent)
+
+    def spend(self, cents):
+        self.end(self.start(cents), cents)
+
+    @property
+    def budget(self):
+        return self.admission.account("t").budget
+
+    @property
+    def cents(self):
+        """Spent and held."""
+        return self.budget.spent_nano / CENT, self.budget.held_nano / CENT
+
+    @property
+    def headers(self):
+        return {name.decode()[12:]: value.decode() for name, value in self.admission.limit_headers("t")}
+
+    async def _read(self, since_us, until_us):
+        self.reads += 1
+        await asyncio.sleep(0)
+        if not self.is_readable:
+            raise FareboxError("the ledger is away")
+        fares = {"t": sum(fare for _, start_us, fare in self.ledger if since_us <= start_us < until_us)}
+        await asyncio.sleep(0)
+        return fares
