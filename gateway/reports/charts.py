@@ -13,7 +13,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, NullFormatter, PercentFormatter
 
-from gateway.reports.page import Html, printable
+from gateway.reports.page import Html
+from gateway.text import printable
 
 Series = tuple[Sequence[float], Sequence[float]]
 Mark = tuple[str, float]  # a label, and where its line is drawn
@@ -34,6 +35,7 @@ _RISE, _FALL = COLOURS[5], COLOURS[2]
 _WIDTH_INCHES = 9.0
 _MAX_LABEL_LENGTH = 28
 _MAX_COLUMN_LABELS = 11
+_CUT_AXIS_ABOVE = 0.7  # a waterfall's steps would otherwise be too thin to see
 _DRAWING = threading.Lock()  # matplotlib's style is global
 
 
@@ -129,7 +131,12 @@ def waterfall(
             top = max(bottom, bottom + step.amount)
             axes.annotate(step.caption, (at, top), (0, 4), textcoords="offset points", ha="center")
         axes.set_xticks(range(len(steps)), [step.label for step in steps])
-        axes.set_ylim(1.1 * min(0, *levels), 1.14 * max(0, *levels) or 1)
+        low, high = min(levels), max(levels)
+        floor = low - (high - low)
+        if high > low and floor > high * _CUT_AXIS_ABOVE:
+            axes.set(ylim=(floor, high + 0.3 * (high - low)), ylabel="the axis does not start at zero")
+        else:
+            axes.set_ylim(1.1 * min(0, low), 1.14 * max(0, high) or 1)
         _label_heights(axes, tick_text)
 
     return _svg(name, 2.7, [], draw)

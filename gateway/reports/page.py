@@ -5,6 +5,8 @@ from collections.abc import Iterable, Sequence
 from html import escape
 from typing import NamedTuple, NewType
 
+from gateway.text import printable
+
 Html = NewType("Html", str)
 Rows = Iterable[Sequence[object]]
 
@@ -26,6 +28,7 @@ h1, h2, p, dd { overflow-wrap: anywhere; }
 p { margin: 4px 0; color: #475467; }
 section { margin: 20px 0; padding: 20px; background: #fff; border: 1px solid #e4e7ec; border-radius: 8px; }
 .note, small { color: #5d6879; font-size: 13px; }
+section > .table:last-child { margin-bottom: 0; }
 figure, .table { margin: 12px 0; overflow-x: auto; }
 svg { display: block; width: 100%; min-width: 620px; height: auto; }
 table { width: 100%; border-collapse: collapse; font-size: 14px; font-variant-numeric: tabular-nums; }
@@ -36,6 +39,7 @@ td { min-width: 7em; overflow-wrap: anywhere; }
 th { color: #667085; font-size: 13px; font-weight: 500; vertical-align: bottom; }
 tr.first td { border-top: 1px solid #e4e7ec; }
 tr.total td { border-top: 1px solid #475467; font-weight: 600; }
+th:first-child:has(+ .number) { width: 26%; }
 .number { text-align: right; }
 td.number { min-width: 0; white-space: nowrap; }
 .bar { display: inline-block; width: 4em; height: 7px; background: #edeff3; print-color-adjust: exact; }
@@ -46,7 +50,7 @@ td.number { min-width: 0; white-space: nowrap; }
 .stamp { padding: 2px 10px; border: 1.5px solid; border-radius: 6px; color: #a15306; font-weight: 600; }
 .stamp.good { color: #067647; }
 .tiles { display: grid; grid-template-columns: repeat(auto-fit, minmax(8.5em, 1fr)); gap: 12px 20px; }
-.tiles { margin: 16px 0 0; padding-top: 14px; border-top: 1px solid #e4e7ec; }
+.tiles { margin: 16px 0 8px; padding-top: 14px; border-top: 1px solid #e4e7ec; }
 .tiles dt { color: #5d6879; font-size: 13px; }
 .tiles b { display: block; font-size: 19px; }
 dl, dd { margin: 0; }
@@ -143,11 +147,6 @@ def _cell(value: object) -> str | Share:
 def _bar(share: Share) -> str:
     width = f"{min(1, max(0, share.fraction)):.1%}"
     return f'<span class="bar"><span style="width: {width}"></span></span><span>{share.fraction:.1%}</span>'
-
-
-def printable(text: str) -> str:
-    # A file's name may hold bytes that are no text at all, and a tag may try to reverse the text after it.
-    return "".join(char if char.isprintable() else "\ufffd" for char in text)
 
 
 def _text(text: str) -> str:

@@ -1,0 +1,43 @@
+"""A statement for the fleet or for one tenant: one HTML page, from one view of the ledger."""
+
+from pathlib import Path
+
+from gateway.reports import page
+from gateway.reports.question import Question, parse_grouping
+from gateway.reports.spend import spend_reports
+from gateway.reports.statement_breakdowns import breakdown_sections, hardware_section
+from gateway.reports.statement_change import change_section
+from gateway.reports.statement_days import days_section
+from gateway.reports.statement_summary import glossary_section, summary_section
+from gateway.reports.statement_words import span_name
+
+_FOR_THE_FLEET = ("tenant", "cost_centre", "model", "backend", "class")
+_FOR_A_TENANT = ("model", "backend", "class")
+
+
+def statement(data_dir: Path, question: Question, *, refresh: bool = True) -> str:
+    of_fleet = question.tenant is None
+    asked = ",".join(parse_grouping(question.by).keys)
+    # The default grouping would give a tenant's statement a table of one row.
+    wanted = [asked] if of_fleet or asked != "tenant" else []
+    groupings = dict.fromkeys([*wanted, *(_FOR_THE_FLEET if of_fleet else _FOR_A_TENANT)])
+    daily, *reports = spend_reports(
+        data_dir, question, ["day,tenant" if of_fleet else "day,model", *groupings], refresh=refresh
+    )
+    report = reports[0]
+    has_centres = any(row.get("cost_centre") for each in reports for row in each["rows"])
+    others = [each for each in reports[1:] if has_centres or each["by"] != "cost_centre"]
+    sections = [
+        summary_section(report, is_respread=question.spread.overrides_close),
+        change_section(report),
+        days_section(daily),
+        *breakdown_sections([report, *others]),
+        hardware_section(report) if of_fleet else None,
+        glossary_section(report),
+    ]
+    when = span_name(report["since"], report["until"])
+    return page.page(
+        f"Statement for {'the fleet' if of_fleet else question.tenant}, {when}",
+        [f"Model inference through Farebox. Amounts are US dollars, and dates are in {report['tz']}."],
+        filter(None, sections),
+    )

@@ -1,0 +1,28 @@
+"""Real Chromium. Playwright owns the thread's event loop meanwhile, so no fixture may outlive its module."""
+
+import os
+import shutil
+from contextlib import contextmanager
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+_NAMES = ("chromium", "chromium-browser", "google-chrome")
+_OFFLINE_FLAGS = [
+    *("--disable-gpu", "--disable-quic", "--no-first-run", "--no-proxy-server"),
+    *("--disable-background-networking", "--disable-component-update", "--disable-sync"),
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+]
+
+
+@contextmanager
+def chromium():
+    path = next(filter(None, map(shutil.which, _NAMES)), None)
+    if path is None:
+        give_up = pytest.fail if os.environ.get("FAREBOX_REQUIRE_CHROMIUM") else pytest.skip
+        give_up("Chromium is not on PATH")
+    expect.set_options(timeout=30_000)
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=path, args=_OFFLINE_FLAGS)
+        yield browser
+        browser.close()
