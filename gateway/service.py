@@ -151,7 +151,7 @@ class Service:
     def _take_keys(self) -> None:
         self.relay.tenants = self._directory(self.config)
 
-    async def _read_fares(self, since_us: int, until_us: int) -> dict[str, int]:
+    async def _read_fares(self, since_us: int, until_us: int | None) -> dict[str, int]:
         fares_nano: dict[str, int] = await self.reader.call(
             "gateway.tenants.spending:fares_between",
             data_dir=self.config.data_dir,

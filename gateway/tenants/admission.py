@@ -164,7 +164,7 @@ class Admission:
     async def _read_ledger(self, starts_us: Iterable[int]) -> FaresByStart:
         """A ledger that cannot be read stops nobody: budgets go on with what this process has counted."""
         try:
-            return await self._spending.earlier(starts_us)
+            return await self._spending.earlier(starts_us, is_serving=bool(self.accounts))
         except FareboxError as error:
             log(logging.ERROR, "budgets_not_counted", cause=str(error))
             self.is_counted = False

@@ -13,7 +13,7 @@ from pathlib import Path
 from gateway.ledger.grid import ROLLUP_US, SLICE_US, ceil_to, floor_to
 from policies.errors import FareboxError
 
-ReadFares = Callable[[int, int], Awaitable[dict[str, int]]]  # since_us, until_us
+ReadFares = Callable[[int, int | None], Awaitable[dict[str, int]]]  # since_us, until_us
 FaresByStart = dict[int, dict[str, int]]  # by the start of a period, then by tenant
 
 _READ_LIMIT_S = 60.0
@@ -35,17 +35,18 @@ class Spending:
         """All that is remembered from `since_us` on, which is the start of a day somewhere."""
         return sum(fares[tenant] for start_us, fares in self._recent.items() if start_us >= since_us)
 
-    async def earlier(self, starts_us: Iterable[int]) -> FaresByStart:
+    async def earlier(self, starts_us: Iterable[int], is_serving: bool) -> FaresByStart:
         """What `recent_nano` lacks for each start; add the two before the next await. Raises FareboxError."""
+        # Before the first request there is nothing to cut off, and whole rollups are quicker to read.
+        until_us = self._cut_us if is_serving else None
         self._reads += 1
         try:
             async with asyncio.timeout(_READ_LIMIT_S):
-                return {
-                    since_us: await self._read_fares(since_us, self._cut_us)
-                    if since_us < self._cut_us
-                    else {}
-                    for since_us in set(starts_us)
-                }
+                found: FaresByStart = {since_us: {} for since_us in starts_us}
+                for since_us in found:
+                    if since_us < self._cut_us:
+                        found[since_us] = await self._read_fares(since_us, until_us)
+                return found
         except TimeoutError:
             raise FareboxError("reading the ledger took too long") from None
         finally:
@@ -60,9 +61,12 @@ class Spending:
                 del self._recent[start_us]
 
 
-def fares_between(data_dir: Path, since_us: int, until_us: int) -> dict[str, int]:
+def fares_between(data_dir: Path, since_us: int, until_us: int | None) -> dict[str, int]:
     """By tenant. It runs in the process that reads the ledger."""
     from gateway.reports import Period, spend_report
+    from gateway.reports.spend import fares_by_tenant
 
+    if until_us is None:
+        return fares_by_tenant(data_dir, since_us)
     rows = spend_report(data_dir, period=Period(since_us, until_us))["rows"]
     return {row["tenant"]: int(row["fare_usd"].replace(".", "")) for row in rows}

@@ -144,6 +144,8 @@ def test_flags_alone_serve_and_report_and_data_stays_on_this_machine(tmp_path, s
     cleanup.callback(gateway.stop)
     assert gateway.post("completions").headers["x-farebox-backend"] == f"127.0.0.1-{first.port}"
     assert [(row["tenant"], row["requests"]) for row in gateway.run("report")["rows"]] == [("default", 1)]
+    (only,) = gateway.get("/farebox/tenants").json()["tenants"]
+    assert (only["name"], only["in_flight"], only["budget"]) == ("default", 0, None)
     for headers in ({"host": "rebound.example"}, {"origin": "https://page.example"}, {"origin": "null"}):
         assert gateway.http.get("/farebox/report", headers=headers).status_code == 403
 

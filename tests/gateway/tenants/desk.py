@@ -2,6 +2,7 @@
 
 import asyncio
 from datetime import datetime
+from math import inf
 
 from gateway.config.schema import Config
 from gateway.dialects.errors import ApiError
@@ -86,6 +87,7 @@ class Desk:
         await asyncio.sleep(0)
         if not self.is_readable:
             raise FareboxError("the ledger is away")
+        until_us = until_us or inf
         fares = {"t": sum(fare for _, start_us, fare in self.ledger if since_us <= start_us < until_us)}
         await asyncio.sleep(0)
         return fares
