@@ -6,6 +6,7 @@ import typer
 
 from farebox import output
 from farebox.options import ConfigOption, Format, FormatOption
+from gateway.text import printable
 from policies.errors import InputError
 
 if TYPE_CHECKING:
@@ -126,4 +127,4 @@ def _print(data: dict[str, Any] | list[dict[str, Any]], output_format: Format) -
 
 
 def _note(text: str) -> None:
-    print(output.printable(f"farebox: {text}"), file=sys.stderr)
+    print(printable(f"farebox: {text}"), file=sys.stderr)
