@@ -153,7 +153,7 @@ class Service:
 
     async def _read_fares(self, since_us: int, until_us: int | None) -> dict[str, int]:
         fares_nano: dict[str, int] = await self.reader.call(
-            "gateway.tenants.spending:fares_between",
+            "gateway.reports.spend:fares_by_tenant",
             data_dir=self.config.data_dir,
             since_us=since_us,
             until_us=until_us,

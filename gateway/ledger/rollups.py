@@ -14,7 +14,7 @@ from sqlalchemy import Connection
 from gateway.ledger import bulk
 from gateway.ledger.accounts import INVOICE_DIFFERENCE
 from gateway.ledger.closes import closed_until_us, load_closes
-from gateway.ledger.grid import DAY_US, ROLLUP_US, floor_to
+from gateway.ledger.grid import DAY_US, ROLLUP_US
 from gateway.ledger.schema import rollups
 
 Tags = tuple[tuple[str, str], ...]
@@ -94,13 +94,14 @@ class Postings:
         rows: dict[_Key, Figures] = {}
 
         def post(key: _Key, figures: Figures) -> None:
-            rows[key] = rows[key].plus(figures) if key in rows else figures
+            known = rows.get(key)
+            rows[key] = figures if known is None else known.plus(figures)
 
         late_rents = []
         for (tag, rollup_us, backend, account, value), figures in self.by_rollup.items():
             if rollup_us >= open_from_us:
                 for span_us in spans_us(tag):
-                    post((span_us, tag, floor_to(rollup_us, span_us), backend, account, value), figures)
+                    post((span_us, tag, rollup_us - rollup_us % span_us, backend, account, value), figures)
             else:
                 post((INSTANT_US, tag, open_from_us, backend, account, value), figures._replace(rented_us=0))
                 if figures.rent_nano and not tag:

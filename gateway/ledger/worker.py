@@ -40,9 +40,7 @@ class Worker:
             threading.Thread(target=job, daemon=True).start()
         from gateway.ledger.upkeep import Upkeep  # slow to import, and syncing must not wait for it
 
-        # Batches make many objects and no cycles; by default the collector would scan them over and over.
-        gc.freeze()
-        gc.set_threshold(50_000)
+        tune_collector_for_batches()
         upkeep = Upkeep(self._data_dir)
         while not self._finish.is_set():
             started_s = time.monotonic()
@@ -99,6 +97,12 @@ class Worker:
             self._sync_failed = True
         else:
             self._sync_failed = False
+
+
+def tune_collector_for_batches() -> None:
+    """Batches make many objects and no cycles; by default the collector would scan them over and over."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 def main() -> None:

@@ -58,9 +58,9 @@ def spend_reports(
         return [_Reporter(totals, question, grouping, now_us).report() for grouping in parsed]
 
 
-def fares_by_tenant(data_dir: Path, since_us: int) -> dict[str, int]:
+def fares_by_tenant(data_dir: Path, since_us: int, until_us: int | None) -> dict[str, int]:
     with _opened(data_dir, refresh=True) as totals:
-        period = Period(totals.boundary_us(since_us))
+        period = Period(totals.boundary_us(since_us), totals.boundary_us(until_us or END_US))
         cells = tabulate(totals, Grouping(()), period, Spread()).cells
     by_tenant = summed((item for item in cells.items() if not item[0].line), attrgetter("tenant"))
     return {tenant: figures.fare_nano for tenant, figures in by_tenant.items()}

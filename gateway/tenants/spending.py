@@ -8,7 +8,6 @@ remembers its own fares from the cut on.
 import asyncio
 from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable, Iterable
-from pathlib import Path
 
 from gateway.ledger.grid import ROLLUP_US, SLICE_US, ceil_to, floor_to
 from policies.errors import FareboxError
@@ -59,14 +58,3 @@ class Spending:
             self._cut_us = cut_us
             for start_us in [each for each in self._recent if each < cut_us]:
                 del self._recent[start_us]
-
-
-def fares_between(data_dir: Path, since_us: int, until_us: int | None) -> dict[str, int]:
-    """By tenant. It runs in the process that reads the ledger."""
-    from gateway.reports import Period, spend_report
-    from gateway.reports.spend import fares_by_tenant
-
-    if until_us is None:
-        return fares_by_tenant(data_dir, since_us)
-    rows = spend_report(data_dir, period=Period(since_us, until_us))["rows"]
-    return {row["tenant"]: int(row["fare_usd"].replace(".", "")) for row in rows}

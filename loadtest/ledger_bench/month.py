@@ -15,6 +15,7 @@ from gateway.ledger.database import Database
 from gateway.ledger.facts import Attempt, BackendBeat, Choice, Heartbeat, Request
 from gateway.ledger.grid import DAY_US, ROLLUP_US
 from gateway.ledger.journal import Journal
+from gateway.ledger.worker import tune_collector_for_batches
 from gateway.reports.period import Period
 from policies.tariff import NS_PER_HOUR
 
@@ -33,6 +34,7 @@ def write_ledger(data_dir: Path, month: Period, requests: int, progress: Callabl
     random, written, cpu_s = Random(0), 0, 0.0
     with closing(Journal(data_dir)) as journal, closing(Database(data_dir)) as database:
         database.migrate()
+        tune_collector_for_batches()
         for number in range(-31 * DAY_US // ROLLUP_US, rollups):
             rollup_us = month.since_us + number * ROLLUP_US
             count = requests * (number + 1) // rollups - requests * number // rollups
