@@ -10,6 +10,7 @@ from gateway.reports.statement_words import axis_money, growth, money, nano, sho
 from gateway.reports.wording import Data
 from policies.money import NANO_PER_CENT, NANO_PER_USD, divide_rounded, whole_cents
 
+_OF_USE = ("volume", "mix", "utilisation")
 _WHOLE_DOLLARS_FROM_NANO = 100 * NANO_PER_USD
 
 
@@ -53,10 +54,18 @@ def change_in_brief(report: Data) -> Iterator[str]:
     if not difference:
         yield f"That is about the same as in {earlier}."
         return
-    main = max(bridge.causes, key=lambda cause: bridge.causes[cause] * difference)
     relative = growth(nano(report["change"]["previous_usd"]), nano(report["total_usd"]))
     amount = money(abs(difference), bridge.places) + (f" ({relative[1:]})" if relative else "")
-    yield f"That is {amount} {'more' if difference > 0 else 'less'} than in {earlier}, mainly from {main}."
+    side = "more" if difference > 0 else "less"
+    yield f"That is {amount} {side} than in {earlier}, mainly from {_main_cause(bridge)}."
+
+
+def _main_cause(bridge: _Bridge) -> str:
+    """On fixed hardware the causes of use cancel out, so none of them counts for more than their sum."""
+    toward = {cause: amount * (bridge.after - bridge.before) for cause, amount in bridge.causes.items()}
+    of_use = [toward.pop(cause) for cause in _OF_USE]
+    toward[_OF_USE[of_use.index(max(of_use))]] = sum(of_use, Decimal(0))
+    return max(toward, key=toward.__getitem__)
 
 
 def change_section(report: Data) -> page.Html | None:

@@ -139,8 +139,8 @@ def _cautions(report: Data) -> Iterator[str]:
     )
     yield from _first_few(
         [
-            f"At least {one['input_tokens'] + one['output_tokens']:,} tokens reached {one['backend']} without "
-            "passing the gateway."
+            f"At least {one['input_tokens'] + one['output_tokens']:,} tokens reached {one['backend']} "
+            "without passing the gateway."
             for one in report.get("bypass", ())
         ]
     )

@@ -122,6 +122,12 @@ def test_the_change_is_explained_by_causes_that_add_up(own):
     assert "More tokens were used: 20.0K against 10.0K (+100.0%)" in own.texts
 
 
+def test_traffic_is_not_blamed_for_a_rise_in_a_fixed_fleets_bill(fleet):
+    page = Page(fleet)
+    assert page.amounts("Why it went up")["Volume"] > 1000
+    assert "That is $111 (11.1%) more than in October 2026, mainly from price." in page.texts
+
+
 @given(
     st.lists(st.integers(-(10**12), 10**12), min_size=6, max_size=6),
     st.sampled_from([1, 10**3, 10**5]),
