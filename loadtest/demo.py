@@ -8,6 +8,8 @@ from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
+from decimal import Decimal
+from math import ceil
 from pathlib import Path
 from random import Random
 from signal import SIGINT, SIGTERM
@@ -17,7 +19,8 @@ import httpx
 from backends.catalog.priors import REFERENCE_GPU, REFERENCE_TPU
 from backends.simulated import SimulatedServer
 from gateway.reports import spend_report
-from gateway.reports.wording import Block, Table, describe_report
+from gateway.reports.spend_wording import describe_report
+from gateway.reports.wording import Block, Table
 from policies.errors import FareboxError
 
 MODEL = "qwen3-32b"
@@ -33,15 +36,18 @@ class Workload:
     requests_per_s: float
     input_tokens: tuple[int, int]
     output_tokens: tuple[int, int]
+    cost_centre: str
+    features: tuple[str, ...]  # each request is tagged with one
+    budget_usd_per_minute: Decimal
 
     def describe(self) -> str:
         return "{:,}-{:,} tokens in, {:,}-{:,} out".format(*self.input_tokens, *self.output_tokens)
 
 
 _WORKLOADS = (
-    Workload("search", 3.0, (1500, 4000), (10, 30)),
-    Workload("agents", 1.2, (2000, 5000), (250, 350)),
-    Workload("support", 2.0, (200, 900), (40, 250)),
+    Workload("search", 3.0, (1500, 4000), (10, 30), "product", ("rerank", "snippets"), Decimal("0.10")),
+    Workload("agents", 1.2, (2000, 5000), (250, 350), "research", ("planner", "coder"), Decimal("0.06")),
+    Workload("support", 2.0, (200, 900), (40, 250), "product", ("chat", "triage"), Decimal("0.05")),
 )
 
 
@@ -66,7 +72,7 @@ class Demo:
                 gpu = await running.enter_async_context(
                     SimulatedServer(models=[MODEL], profile=REFERENCE_GPU)
                 )
-                _write_config(config_file, port, tpu.url, gpu.url)
+                _write_config(config_file, port, seconds, tpu.url, gpu.url)
                 base_url = await running.enter_async_context(_gateway(config_file))
                 self._show(_introduction(base_url, config_file, seconds))
                 await self._send_traffic(base_url, seconds, stop)
@@ -101,7 +107,10 @@ class Demo:
             "ignore_eos": True,
             "stream": True,
         }
-        headers = {"authorization": f"Bearer {_key(workload.tenant)}"}
+        headers = {
+            "authorization": f"Bearer {_key(workload.tenant)}",
+            "x-farebox-tags": f"feature={self._random.choice(workload.features)}",
+        }
         try:
             async with client.stream("POST", "/chat/completions", json=body, headers=headers) as reply:
                 told = reply.raise_for_status().headers
@@ -150,7 +159,18 @@ def _key(tenant: str) -> str:
     return f"demo-{tenant}"
 
 
-def _write_config(path: Path, port: int, tpu_url: str, gpu_url: str) -> None:
+def _tenant(workload: Workload, seconds: float) -> dict[str, object]:
+    # Sized to the run, so that budgets visibly fill however long it is.
+    budget_usd = workload.budget_usd_per_minute * max(1, ceil(seconds / 60))
+    return {
+        "name": workload.tenant,
+        "keys": [_key(workload.tenant)],
+        "cost_centre": workload.cost_centre,
+        "budget": {"usd": str(budget_usd), "per": "day", "when_spent": "flex"},
+    }
+
+
+def _write_config(path: Path, port: int, seconds: float, tpu_url: str, gpu_url: str) -> None:
     config = {
         "listen": f"127.0.0.1:{port}",
         "log_level": "error",
@@ -158,9 +178,7 @@ def _write_config(path: Path, port: int, tpu_url: str, gpu_url: str) -> None:
             {"name": "tpu", "url": tpu_url, "hardware": "tpu-v6e", "chips": 4, "usd_per_chip_hour": "1.35"},
             {"name": "gpu", "url": gpu_url, "hardware": "h100", "chips": 2, "usd_per_hour": "7.98"},
         ],
-        "tenants": [
-            {"name": name, "keys": [_key(name)]} for name in (*(w.tenant for w in _WORKLOADS), GUEST)
-        ],
+        "tenants": [*(_tenant(each, seconds) for each in _WORKLOADS), {"name": GUEST, "keys": [_key(GUEST)]}],
     }
     path.write_text(json.dumps(config, indent=2))
 
@@ -175,7 +193,10 @@ def _introduction(base_url: str, config_file: Path, seconds: float) -> list[Bloc
         f"  model     {MODEL}",
         f"  try       farebox requests --config {config_file}",
         "",
-        f"Three tenants send traffic for {seconds:g} s. Ctrl-C ends it early.",
+        f"Dashboard: {base_url.removesuffix('/v1')}/dashboard",
+        f'It needs no key here. To see it as one tenant, press "Use a key" and give {_key("search")}.',
+        "",
+        f"Three tenants send traffic for {seconds:g} s, or for as long as --seconds says. Ctrl-C ends it.",
     ]
 
 

@@ -16,7 +16,7 @@ def demo(
         float, typer.Option(min=0, max=86_400, help="How long the tenants send traffic.")
     ] = 12,
 ) -> None:
-    """Run the real gateway over simulated TPU and GPU backends, and end with a spend report."""
+    """Run the real gateway over simulated TPU and GPU backends, with its dashboard and a spend report."""
     import uvloop
 
     from loadtest.demo import Demo
