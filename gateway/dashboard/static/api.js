@@ -26,6 +26,7 @@ export function setKey(text) {
   stored((storage) => (key ? storage.setItem(STORED_KEY, key) : storage.removeItem(STORED_KEY)));
 }
 
+/** JSON, or a file if a `format` is asked for. */
 export async function get(path, signal, parameters = {}) {
   // A header holds bytes, one a character, and the gateway hashes a key's UTF-8.
   const headers = key ? { authorization: `Bearer ${String.fromCharCode(...new TextEncoder().encode(key))}` } : {};
@@ -34,7 +35,7 @@ export async function get(path, signal, parameters = {}) {
   let reply, body;
   try {
     reply = await fetch(url, { headers, signal, cache: "no-store", redirect: "error" });
-    body = await reply.json();
+    body = await (reply.ok && parameters.format ? reply.blob() : reply.json());
   } catch {
     throw new ApiError(0, "The gateway did not answer.");
   }

@@ -1,7 +1,7 @@
 // Live token prices and queues, by backend.
 
 import { el } from "./dom.js";
-import { axisUsd, cents, compact, count, percent, usd } from "./format.js";
+import { axisUsd, cents, compact, count, percent, priceUsd } from "./format.js";
 import { badge, bar, empty, name, note, table } from "./widgets.js";
 
 export const CHARTED_BACKENDS = 6;
@@ -29,7 +29,7 @@ export function backendsPanel(status, history, listing) {
 function charts(history, colours) {
   const lines = (figure) =>
     [...colours].map(([backend, colour]) => ({ colour, at: (sample) => sample.backends.get(backend)?.[figure] }));
-  const price = { key: "a million tokens; shaded is the queue part", label: axisUsd, least: 0.01, mayBeLog: true };
+  const price = { key: "A million tokens. Shaded: the queue part", label: axisUsd, least: 0.01, mayBeLog: true };
   const held = { colour: "held", at: (sample) => [sample.held, sample.held] };
   return el(
     "div.charts",
@@ -37,7 +37,7 @@ function charts(history, colours) {
     history.chart({ title: "Decode price", lines: lines("decode"), ...price }),
     history.chart({
       title: "Queue depth",
-      key: "shaded is waiting; dashed is held in the gateway",
+      key: "Shaded: waiting. Dashed: held in the gateway",
       lines: [held, ...lines("depth")],
       label: compact,
       least: 4,
@@ -46,15 +46,16 @@ function charts(history, colours) {
 }
 
 function columns(listed, colours) {
+  const colourOf = (backend) => colours.get(backend) ?? "plain";
   const priceColumn = (heading, field) => {
     const highest = Math.max(...listed.map((backend) => backend[field].total));
-    const cell = ({ [field]: { fare, queue, total } }) => [
-      el("div.split", el("b", usd(total)), el("small", `${usd(fare)} fare + ${usd(queue)} queue`)),
-      bar(["fare", fare / highest], ["queue", queue / highest]),
+    const cell = ({ name: backend, [field]: { fare, queue, total } }) => [
+      el("div.split", el("b", priceUsd(total)), el("small", `${priceUsd(fare)} fare + ${priceUsd(queue)} queue`)),
+      bar([colourOf(backend), fare / highest], [`${colourOf(backend)}.pale`, queue / highest]),
     ];
     return { heading, cell, kind: "gauge" };
   };
-  const swatch = (backend) => el(`span.swatch.${colours.get(backend.name) ?? "uncharted"}`);
+  const swatch = (backend) => el(`span.swatch.${colourOf(backend.name)}`);
   const number = (heading, hint, cell) => ({ heading, hint, cell, kind: "number" });
   return [
     { heading: "Backend", cell: (one) => [swatch(one), el("b", name(one.name)), el("small.under", name(one.models.join(", ")))] },

@@ -7,6 +7,7 @@ import { Feed } from "./feed.js";
 import { empty } from "./widgets.js";
 
 const dialog = find("#explanation");
+const title = find("#explanation-title");
 const body = find("#explanation .body");
 let requestId = null;
 let isSettled = false;
@@ -27,7 +28,7 @@ const feed = new Feed({
 
 export function explain(id) {
   [requestId, isSettled] = [id, false];
-  render(find("#explanation-title"), `Request ${id}`);
+  render(title, `Request ${id}`);
   render(body, empty("Loading…"));
   dialog.showModal();
   feed.reset();
@@ -42,7 +43,7 @@ export function followRequest(mayRead) {
 export function closeExplanation() {
   dialog.close();
   feed.stop();
-  body.replaceChildren();
+  for (const part of [title, body]) part.replaceChildren();
 }
 
 dialog.querySelector("button").addEventListener("click", closeExplanation);

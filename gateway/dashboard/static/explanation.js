@@ -51,7 +51,7 @@ function attempt(one, opening) {
     money("Predicted fare", "predicted_fare_usd"),
     money("+ queue price", "queue_price_usd"),
     money("= score", "score_usd"),
-    { heading: "", kind: "spark", cell: (each) => bar(["fare", each.predicted_fare_usd / highest], ["queue", each.queue_price_usd / highest]) },
+    { heading: "", kind: "spark", cell: (each) => bar(["used", each.predicted_fare_usd / highest], ["used.pale", each.queue_price_usd / highest]) },
   ];
   const seen = one.first_token_s == null ? "" : `, came after ${seconds(one.first_token_s, 3)}`;
   return [
@@ -97,7 +97,7 @@ function cost(request) {
   if (!terms) return note(request.routing.length ? "Failed attempts go on the overhead line “failed”." : "It reached no backend.");
   const share = `${finePercent(terms.share_of_rent)} = ${exactUsd(terms.rent_borne_usd)}`;
   return fields(
-    ["Rent", `${exactUsd(terms.rent_while_running_usd)} in the ${seconds(terms.duration_s, 3)} that it ran`],
+    ["Backend's rent", `${exactUsd(terms.rent_while_running_usd)} in the ${seconds(terms.duration_s, 3)} that it ran`],
     terms.share_of_rent != null && ["Its share", `${share}, by work among the requests in flight`],
     Number(terms.per_token_charge_usd) > 0 && ["Per token", exactUsd(terms.per_token_charge_usd)],
   );

@@ -14,7 +14,10 @@ export const cents = toPlaces(2);
 export const fineUsd = toPlaces(4);
 export const requestUsd = toPlaces(6);
 export const exactUsd = toPlaces(9);
-export const axisUsd = dollars({ notation: "compact", maximumSignificantDigits: 3 });
+export const priceUsd = toPlaces(3);
+
+const roundUsd = dollars({ notation: "compact", maximumSignificantDigits: 3 });
+export const axisUsd = (amount) => roundUsd(amount).replace(/\.\d$/, "$&0");
 
 /** Cents, unless they would hide most of the amount. */
 export const usd = known((amount) => (Math.abs(amount) >= 1 || !Number(amount) ? cents : fineUsd)(amount));
@@ -25,8 +28,6 @@ export const percent = formatter({ style: "percent", maximumFractionDigits: 0 })
 export const finePercent = formatter({ style: "percent", maximumFractionDigits: 1 });
 
 export const seconds = known((value, places = 2) => `${value.toFixed(places)} s`);
-
-export const plural = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
 
 export const moment = (time) => new Date(time).toLocaleString([], { dateStyle: "medium", timeStyle: "long" });
 

@@ -42,7 +42,7 @@ export class History {
     const frame = { viewBox: `0 0 ${SIZE} ${SIZE}`, preserveAspectRatio: "none", role: "img", "aria-label": title };
     return el(
       "figure.chart",
-      el("figcaption", el("b", title), " ", key),
+      el("figcaption", el("b.under", title), key),
       el("div.ticks", ticks.toReversed().map((tick) => el("span", label(tick)))),
       el("svg", frame, grid, paths),
       el("div.times", el("span", `${minutes} min ago`), el("span", "now")),

@@ -5,10 +5,11 @@ import { closeExplanation, explain, followRequest } from "./dialog.js";
 import { find } from "./dom.js";
 import { Feed } from "./feed.js";
 import { History } from "./history.js";
-import { readReport } from "./period.js";
+import { readReports, saveStatement } from "./period.js";
 import { statusProblems, View } from "./view.js";
 
 const RECENT_REQUESTS = 12;
+const PREPARING = "Preparing…";
 const LIVE = { timeoutMs: 5000 };
 const LEDGER = { timeoutMs: 60_000 };
 
@@ -25,8 +26,7 @@ const feeds = {
   tenants: feed(2000, LIVE, (signal) => get("tenants", signal), takeTenants),
   status: feed(1000, LIVE, (signal) => get("status", signal), takeStatus),
   requests: feed(3000, LEDGER, (signal) => get("requests", signal, { limit: RECENT_REQUESTS }), keep("requests")),
-  spend: feed(10_000, LEDGER, (signal) => readReport("tenant", period(), signal), keep("spend")),
-  traffic: feed(10_000, LEDGER, (signal) => readReport("class", period(), signal), keep("traffic")),
+  reports: feed(10_000, LEDGER, (signal) => readReports(period(), signal), keep("reports")),
 };
 const followers = Object.values(feeds).filter((each) => each !== feeds.tenants);
 
@@ -123,12 +123,17 @@ find("#pause").addEventListener("click", () => {
 
 find("#period").addEventListener("change", () => {
   isPaused = false;
-  for (const name of ["spend", "traffic"]) {
-    delete data[name];
-    feeds[name].reset();
-  }
+  delete data.reports;
+  feeds.reports.reset();
   schedule();
   draw();
+});
+
+find("#statement").addEventListener("click", async () => {
+  const note = find("#statement-note");
+  if (note.textContent === PREPARING) return;
+  note.textContent = PREPARING;
+  note.textContent = await saveStatement(period()).then(() => "", (error) => error.message);
 });
 
 find("#look-up").addEventListener("submit", (event) => {

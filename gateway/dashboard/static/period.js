@@ -1,21 +1,32 @@
 // The periods that spend and traffic can cover. Days and months are those of the reports' own time zone.
 
 import { get } from "./api.js";
+import { el } from "./dom.js";
 
 const HOUR_MS = 3_600_000;
+const STATEMENT_TIMEOUT_MS = 120_000;
 
 export const PERIOD_NAMES = { month: "this month", day: "today", hour: "in the last hour" };
 
 let zone = "UTC"; // until a report names another
 
-export async function readReport(by, period, signal) {
+/** By tenant and by class, asked for together so that their counts agree. */
+export async function readReports(period, signal) {
+  const read = (asked) => Promise.all(["tenant", "class"].map((by) => get("report", signal, { by, ...asked })));
   const asked = bounds(period);
-  const report = await get("report", signal, { by, ...asked });
-  zone = report.tz;
-  // The date there may differ from the one that was asked for.
-  return period === "hour" || JSON.stringify(asked) === JSON.stringify(bounds(period))
-    ? report
-    : get("report", signal, { by, ...bounds(period) });
+  const reports = await read(asked);
+  zone = reports[0].tz;
+  const askedForOtherDate = period !== "hour" && JSON.stringify(asked) !== JSON.stringify(bounds(period));
+  return askedForOtherDate ? read(bounds(period)) : reports;
+}
+
+/** Saves the period's statement. A link could not, since it cannot carry the key. */
+export async function saveStatement(period) {
+  const asked = bounds(period);
+  const file = await get("report", AbortSignal.timeout(STATEMENT_TIMEOUT_MS), { format: "html", ...asked });
+  const href = URL.createObjectURL(file);
+  el("a", { href, download: `statement-${asked.month ?? asked.since.slice(0, 10)}.html` }).click();
+  setTimeout(() => URL.revokeObjectURL(href), STATEMENT_TIMEOUT_MS);
 }
 
 function bounds(period) {

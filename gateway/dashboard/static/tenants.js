@@ -7,11 +7,11 @@ import { badge, bar, empty, name, note, table } from "./widgets.js";
 const SMALLEST_TOTAL_IN_CENTS_USD = 10;
 const URGENCY = { spent: 2, warning: 1 };
 
-/** One precision for a whole report. Its own whole cents are shown where it has them, since those add up. */
+/** One precision for a whole report. The whole cents are the report's own, which add up. */
 export function moneyOf(report) {
   return report && Math.abs(report.total_usd) < SMALLEST_TOTAL_IN_CENTS_USD && Number(report.total_usd)
-    ? { format: fineUsd, cost: (row) => fineUsd(row.cost_usd ?? 0), total: fineUsd(report.total_usd) }
-    : { format: cents, cost: (row) => cents(row.billed_usd ?? row.cost_usd), total: cents(report?.total_usd) };
+    ? { format: fineUsd, cost: (row) => fineUsd(row.cost_usd), total: fineUsd(report.total_usd) }
+    : { format: cents, cost: (row) => cents(row.billed_usd), total: cents(report?.billed_total_usd) };
 }
 
 export function tenantsPanel({ tenants, scope }, report, periodName, listing) {
@@ -31,6 +31,7 @@ export function tenantsPanel({ tenants, scope }, report, periodName, listing) {
     note(
       el("b", "Cost"), " is a share of the hardware bill, and is what chargeback uses. A ", el("b", "fare"),
       " prices only the work done. Budgets count fares, so they do not cap cost.",
+      Number(report?.rows_total.overhead_usd) > 0 && " Cost includes a share of the overhead.",
       report && ` Days and months are in ${report.tz}.`,
     ),
   ];
@@ -38,7 +39,7 @@ export function tenantsPanel({ tenants, scope }, report, periodName, listing) {
 
 /** Tenants that have left the config keep their spend. Budgets in trouble come first. */
 function merged(tenants, report) {
-  const nothing = report && { requests: 0, cost_usd: 0, fare_usd: 0 };
+  const nothing = report && { requests: 0, cost_usd: 0, billed_usd: 0, fare_usd: 0 };
   const byName = new Map(tenants.map((tenant) => [tenant.name, { ...nothing, ...tenant }]));
   for (const row of report?.rows ?? []) {
     byName.set(row.tenant, { name: row.tenant, ...byName.get(row.tenant), ...row });
@@ -52,7 +53,10 @@ function overheadAndTotal(report, money) {
     el(`tr.${kind}`, el("td", { colspan: 2 }, label), el("td.number", amount), el("td", { colspan: 2 }));
   const lines = Object.entries(report.overhead_usd).filter(([, amount]) => Number(amount));
   return [
-    lines.map(([kind, amount]) => line("overhead", `Overhead: ${kind}`, money.cost({ cost_usd: amount }))),
+    lines.map(([kind, cost_usd]) => {
+      const amount = money.cost({ cost_usd, billed_usd: report.billed_overhead_usd[kind] });
+      return line("overhead", `Overhead: ${kind.replace("_", " ")}`, amount);
+    }),
     line("total", "Total", money.total),
   ];
 }
@@ -63,11 +67,11 @@ function budget({ budget: limit }) {
   const { kind, label } = {
     warning: { kind: "near", label: badge(`${percent(share(limit.spent_usd))} used`, "warn") },
     spent: { kind: "over", label: badge(limit.when_spent === "block" ? "spent: blocked" : "spent: flex only", "bad") },
-  }[limit.state] ?? { kind: "fare", label: el("small", `${percent(share(limit.spent_usd))} used`) };
+  }[limit.state] ?? { kind: "used", label: el("small", `${percent(share(limit.spent_usd))} used`) };
   const hint = `Running requests hold ${usd(limit.held_usd)} more. It starts again on ${moment(limit.until)}.`;
   return [
     el("div.split", { title: hint }, el("span", `${usd(limit.spent_usd)} of ${cap(limit.usd)} a ${limit.per}`), label),
-    bar([kind, share(limit.spent_usd)], ["on-hold", share(limit.held_usd)]),
+    bar([kind, share(limit.spent_usd)], [`${kind}.pale`, share(limit.held_usd)]),
   ];
 }
 

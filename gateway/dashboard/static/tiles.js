@@ -21,7 +21,7 @@ export function fleetTiles(status, report, periodName) {
       queue?.requests ? `${count(queue.requests)} held, the oldest for ${seconds(queue.oldest_wait_s, 1)}` : "none held in the gateway",
     ),
     requests(report, periodName),
-    tile(`Bill ${periodName}`, moneyOf(report).total, "rent and per-token charges"),
+    tile(`Bill ${periodName}`, moneyOf(report).total, forecast(report) ?? "rent and per-token charges"),
     tile("Recovery ratio", percent(report?.recovery_ratio), "of the rent did useful work"),
   ];
 }
@@ -31,9 +31,13 @@ export function tenantTiles(tenant, report, periodName) {
   return [
     tile("In flight", count(tenant?.in_flight), "requests now"),
     requests(report, periodName),
-    tile(`Cost ${periodName}`, money.total, "your share of the bill"),
+    tile(`Cost ${periodName}`, money.total, forecast(report) ?? "your share of the bill"),
     tile(`Fares ${periodName}`, money.format(report?.rows_total.fare_usd), "what a budget counts"),
   ];
+}
+
+function forecast(report) {
+  return report?.month && report.forecast ? `heading for ${cents(report.forecast.usd)}` : null;
 }
 
 function requests(report, periodName) {

@@ -20,6 +20,7 @@ export function trafficPanel(report, periodName) {
   const shares = ({ values }) => values.map((value) => value / sum(values, Number) || 0);
   const classColumn = (at) => ({
     heading: [el(`span.swatch.${CLASSES[at]}`), CLASSES[at]],
+    label: CLASSES[at],
     kind: "number",
     cell: (one) => [one.format(one.values[at]), el("small.share", percent(shares(one)[at]))],
   });

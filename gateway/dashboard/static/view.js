@@ -35,7 +35,7 @@ export class View {
   }
 
   drawPanels(data, history, period) {
-    const { tenants, status, spend, traffic, requests } = data;
+    const { tenants, status, requests, reports: [spend, traffic] = [] } = data;
     const [isAdmin, periodName] = [tenants.scope === "admin", PERIOD_NAMES[period]];
     const own = tenants.tenants[0];
     find("#panels").hidden = false;

@@ -28,7 +28,9 @@ export function table(label, columns, rows, footer = []) {
   const headings = columns.map((column) =>
     el(tag("th", column), { scope: "col", ...(column.hint && { title: column.hint }) }, column.heading),
   );
-  const line = (row) => el("tr", columns.map((column) => el(tag("td", column), column.cell(row))));
+  // A narrow screen stacks a row's cells, each under its own label.
+  const cell = (column, row) => el(tag("td", column), { "data-label": column.label ?? column.heading }, column.cell(row));
+  const line = (row) => el("tr", columns.map((column) => cell(column, row)));
   const parts = [el("thead", el("tr", headings)), el("tbody", rows.map(line)), el("tfoot", footer)];
   return el("div.scroll", el("table", { "aria-label": label }, parts));
 }

@@ -1,0 +1,248 @@
+"""The dashboard in Chromium, over a real gateway."""
+
+import json
+from datetime import UTC, datetime
+from zoneinfo import ZoneInfo
+
+import pytest
+from playwright.sync_api import expect
+
+from backends.simulated import SimulatedServer
+from tests.browser import chromium
+from tests.e2e.harness import Gateway, backend, bearer
+
+ADMIN = "admin-key-0123456789"
+MARKUP = "<img src=x onerror=alert(1)>"
+# A zone whose date is not UTC's now, and will not change for an hour.
+ZONE = "Etc/GMT+12" if datetime.now(UTC).hour < 11 else "Pacific/Kiritimati"
+LONG = "W" * 120
+TENANTS = [
+    {"name": "search", "keys": ["search-key"], "cost_centre": "cc-41", "budget": {"usd": 50, "per": "month"}},
+    {"name": MARKUP, "keys": ["markup-key"], "budget": {"usd": "0.000000001", "per": "month"}},
+    {"name": LONG, "keys": ["long-key"]},
+    {"name": "__proto__", "keys": ["proto-key"]},
+]
+
+
+@pytest.fixture(scope="module")
+def page():
+    """One for all the tests, since a new one costs more CPU than a test does."""
+    with chromium() as browser:
+        page = browser.new_page()
+        page.on("pageerror", lambda error: page.faults.append(error))
+        page.on("dialog", lambda dialog: page.faults.append(dialog))
+        page.on("console", lambda line: "Failed to load" in line.text or page.faults.append(line.text))
+        page.on("request", lambda call: page.asked.append(call.url))
+        yield page
+
+
+@pytest.fixture(scope="module")
+def server(page):
+    with SimulatedServer(time_scale=0) as server:
+        yield server
+
+
+def _config(cheap, dear):
+    backends = [backend("tpu", cheap, 5.4), backend(MARKUP, dear, 79.8)]
+    intervals = {"scrape_interval": "1s", "probe_interval": "1s"}
+    return {
+        "admin_key": ADMIN,
+        "backends": backends,
+        "tenants": TENANTS,
+        "chargeback": {"tz": ZONE},
+        **intervals,
+    }
+
+
+@pytest.fixture(scope="module")
+def gateway(server, tmp_path_factory):
+    other = SimulatedServer(time_scale=0)
+    with other, Gateway(tmp_path_factory.mktemp("fleet"), **_config(server, other)) as gateway:
+        gateway.replies = {each["name"]: gateway.post("completions", key=each["keys"][0]) for each in TENANTS}
+        for reply in gateway.replies.values():
+            gateway.row(reply)
+        yield gateway
+
+
+@pytest.fixture
+def visit(page):
+    """Opens the dashboard. The test fails on a script error, a breach of policy, or a call elsewhere."""
+
+    def visit(gateway, key=None):
+        page.goto(f"{gateway.url}/dashboard")
+        if key:
+            sign_in(page, key)
+
+    page.asked, page.faults = [], []
+    page.set_viewport_size({"width": 1000, "height": 600})
+    yield visit
+    origin = page.evaluate("sessionStorage.clear(), location.origin")
+    page.unroute_all(behavior="ignoreErrors")
+    page.goto("about:blank")
+    assert page.faults + [url for url in page.asked if not url.startswith(origin)] == []
+
+
+def sign_in(page, key):
+    page.get_by_label("Key", exact=True).fill(key)
+    page.keyboard.press("Enter")
+
+
+def rows(page, panel):
+    return page.locator(f"#{panel} tbody tr")
+
+
+def request_id(gateway, tenant):
+    return gateway.replies[tenant].headers["x-farebox-request-id"]
+
+
+def test_the_admin_sees_prices_spend_traffic_and_requests(gateway, page, visit):
+    visit(gateway, ADMIN)
+    expect(page.locator("#tiles")).to_contain_text("$85.20")
+    expect(rows(page, "backends").filter(has_text="tpu")).to_contain_text("fare + $0.000 queue")
+    expect(page.locator("#backends figure")).to_have_count(3)
+    expect(rows(page, "tenants").filter(has_text="cc-41")).to_contain_text("of $50.00 a month")
+    expect(rows(page, "tenants").first).to_contain_text("spent: blocked")
+    expect(page.locator("#tenants tfoot")).to_contain_text("Overhead: idle")
+    expect(rows(page, "traffic").first).to_contain_text("4100%")
+    expect(rows(page, "requests")).to_have_count(4)
+
+    assert not any(ADMIN in url for url in [page.url, *page.asked])
+    assert page.evaluate("[localStorage.length, document.cookie]") == [0, ""]
+    page.reload()
+    with page.expect_request(f"**/report?by=tenant&since={datetime.now(ZoneInfo(ZONE)).date()}"):
+        page.locator("#period").select_option("Today")
+    expect(page.locator("#scope")).to_have_text("Whole fleet")
+
+
+def test_the_keyboard_opens_an_explanation_and_keeps_its_place(gateway, page, visit):
+    visit(gateway, ADMIN)
+    newest = page.get_by_role("button", name=request_id(gateway, "__proto__"))
+    newest.wait_for()
+    page.get_by_role("button", name="Explain").focus()
+    page.keyboard.press("Tab")
+    page.keyboard.press("Enter")
+    explained = gateway.row(gateway.replies["__proto__"])
+    expect(page.get_by_role("dialog")).to_contain_text(f"Why it went to {explained['backend']}")
+    expect(page.get_by_role("dialog")).to_contain_text(f"an hour = ${explained['fare_usd']}")
+    page.keyboard.press("Escape")
+    with page.expect_response("**/farebox/requests?*"):
+        expect(page.locator("#held-still")).to_be_visible()
+    expect(newest).to_be_focused()
+
+
+def test_a_tenant_sees_only_itself_even_after_the_admin_in_the_same_tab(gateway, page, visit):
+    visit(gateway, ADMIN)
+    expect(rows(page, "requests")).to_have_count(4)
+    page.get_by_role("button", name=request_id(gateway, LONG)).click()
+    expect(page.get_by_role("dialog")).to_contain_text(LONG)
+    page.get_by_role("button", name="Close").click()
+    page.get_by_role("button", name="Sign out").click()
+    assert page.evaluate("sessionStorage.length") == 0
+
+    page.asked.clear()
+    sign_in(page, "search-key")
+    expect(rows(page, "requests")).to_have_count(1)
+    expect(rows(page, "tenants")).to_have_count(1)
+    expect(page.locator("#scope")).to_have_text("Tenant search")
+    expect(page.locator("#backends")).to_be_hidden()
+    markup = page.content()
+    assert not [
+        text for text in (LONG, "__proto__", "Overhead", "85.20", request_id(gateway, LONG)) if text in markup
+    ]
+    assert not any("/status" in url for url in page.asked)
+
+    with page.expect_download(timeout=90_000) as saved:
+        page.get_by_role("button", name="Save statement").click()
+    assert "<h1>Statement for search" in saved.value.path().read_text()
+
+    page.get_by_label("Request id").fill(request_id(gateway, LONG))
+    page.keyboard.press("Enter")
+    expect(page.get_by_role("dialog")).to_contain_text("The ledger has no request")
+
+
+def test_odd_names_stay_text_and_fit_a_narrow_dark_screen(gateway, page, visit):
+    page.set_viewport_size({"width": 320, "height": 640})
+    page.emulate_media(color_scheme="dark")
+    visit(gateway, ADMIN)
+    for panel in ("backends", "tenants", "requests"):
+        expect(page.locator(f"#{panel}").get_by_text(MARKUP, exact=True).first).to_be_attached()
+    expect(rows(page, "tenants")).to_have_count(4)
+    expect(page.locator("main img")).to_have_count(0)
+    assert page.evaluate("document.documentElement.scrollWidth") == 320
+    expect(page.locator("body")).to_have_css("background-color", "rgb(14, 18, 24)")
+
+
+def test_a_wrong_or_revoked_key_leads_back_to_the_form(gateway, page, visit):
+    visit(gateway, "ключ")
+    expect(page.locator("#refusal")).to_have_text("The gateway does not accept this key.")
+    made = gateway.http.post("/farebox/keys", json={"tenant": "search"}, headers=bearer(ADMIN)).json()
+    sign_in(page, made["key"])
+    expect(rows(page, "requests")).to_have_count(1)
+    gateway.http.delete(f"/farebox/keys/{made['id']}", headers=bearer(ADMIN)).raise_for_status()
+    expect(page.locator("#refusal")).to_contain_text("no longer works")
+    assert "cc-41" not in page.content()
+    assert page.evaluate("sessionStorage.length") == 0
+
+
+def test_nothing_is_read_while_hidden_or_paused(gateway, page, visit):
+    def set_hidden(is_hidden):
+        page.evaluate(
+            """value => {
+                Object.defineProperty(document, "hidden", {value, configurable: true});
+                document.dispatchEvent(new Event("visibilitychange"));
+            }""",
+            is_hidden,
+        )
+
+    visit(gateway, ADMIN)
+    expect(rows(page, "requests")).to_have_count(4)
+    press = page.locator("#pause").click
+    for stop, resume in [(lambda: set_hidden(True), lambda: set_hidden(False)), (press, press)]:
+        stop()
+        page.evaluate(
+            "() => { window.reads = 0; const real = fetch; fetch = (...all) => (reads++, real(...all)); }"
+        )
+        page.wait_for_timeout(2500)  # over the two shortest intervals
+        assert page.evaluate("reads") == 0
+        with page.expect_response("**/farebox/status"):
+            resume()
+
+
+def test_hundreds_of_backends_and_tenants_are_listed_with_trouble_first(gateway, page, visit):
+    status, listing = gateway.status(), gateway.get("/farebox/tenants").json()
+    status["backends"] = [{**status["backends"][0], "name": f"pod-{n}"} for n in range(300)]
+    status["backends"][250] |= {"state": "unhealthy", "reason": MARKUP, "running": None, "kv_usage": None}
+    for each in status["backends"]:
+        each["decode_usd_per_million"] = {"fare": "0.5", "queue": "0", "total": "0.5"}
+    status["backends"][1]["decode_usd_per_million"] = {"fare": "0.5", "queue": "400", "total": "400.5"}
+    listing["tenants"] += [{**listing["tenants"][0], "name": f"team-{n}", "budget": None} for n in range(300)]
+
+    page.route("**/farebox/status", lambda route: route.fulfill(body=json.dumps(status)))
+    page.route("**/farebox/tenants", lambda route: route.fulfill(body=json.dumps(listing)))
+    visit(gateway, ADMIN)
+    expect(rows(page, "backends")).to_have_count(6)
+    expect(rows(page, "backends").first).to_contain_text(f"unhealthy{MARKUP}")
+    expect(page.locator(".ticks").nth(1).locator("span")).to_have_text(["$1K", "$100", "$10", "$1", "$0.10"])
+    page.get_by_label("Filter tenants").fill("TEAM-299")
+    expect(rows(page, "tenants")).to_have_count(1)
+    page.get_by_role("button", name="Show all 300").click()
+    expect(rows(page, "backends")).to_have_count(300)
+
+
+def test_an_empty_gateway_with_no_keys_goes_away_and_comes_back(server, page, visit, tmp_path):
+    with Gateway(tmp_path, backends=[backend("tpu", server)]) as gateway:
+        visit(gateway)
+        expect(page.locator("#requests")).to_contain_text("No requests yet")
+        expect(page.locator("#traffic")).to_contain_text("No requests this month")
+        expect(rows(page, "backends")).to_have_count(1)
+        gateway.stop()
+        expect(page.locator("#alerts")).to_contain_text(
+            "The gateway is not answering. These figures are from"
+        )
+        expect(rows(page, "backends")).to_have_count(1)
+
+        gateway.write_config(listen=gateway.url.removeprefix("http://"))
+        gateway.start().post("completions")
+        expect(rows(page, "requests")).to_have_count(1)
+        expect(page.locator("#connection")).to_have_text("Live")
+        expect(page.locator("#alerts")).to_be_empty()
