@@ -15,6 +15,7 @@ from policies.errors import InputError
 _DOLLARS = ("", "usd", "us", "usdollar", "usdollars")  # the essence of $ is blank
 _SAYS_DOLLARS = re.compile(r"USD|US ?\$", re.I)
 _SAYS_CURRENCY = re.compile(r"(?:\bin|currency\W*)\s+(\S+)|\((\S+)\)", re.I)
+_SCALED = re.compile(r"\bin (thousands|millions|cents)\b", re.I)
 _FIX = "give the amount in dollars, or name a column of dollars with --amount-column"
 
 
@@ -44,6 +45,9 @@ def check_currency(path: Path, header_line: int, columns: Columns, rows: Sequenc
 
 def check_stated_currency(path: Path, texts: Sequence[Stated]) -> None:
     """In the titles above the table and the remarks below it."""
+    for each in texts:
+        if scale := _SCALED.search(f"{each.name} {each.value}"):
+            raise InputError(f"{path}:{each.line}: this says {scale[0]!r}; give the amounts in dollars")
     if fact := stated(texts, CURRENCY):
         if not _is_dollars(fact.value):
             raise cell_error(path, *fact, f"is not US dollars; {_FIX}")

@@ -17,10 +17,17 @@ _TOTAL = (
     r"( (incl|including|with|after) (tax|taxes|vat))?|(amount|balance) (due|payable)|sum|summe"
     r"|gesamt(betrag|summe)?|total ttc"
 )
-_SUBTOTAL = r"sub ?totals?|zwischensumme|sous total|total ht|total (excl|excluding|before) (tax|taxes|vat)"
+_SUBTOTAL = (
+    r"sub ?totals?|(net|gross)( amount)?|total (excl|excluding|before) (tax|taxes|vat)"
+    r"|zwischensumme|netto|brutto|sous total|total ht"
+)
 _IS_TOTAL, _IS_SUBTOTAL = re.compile(_TOTAL), re.compile(_SUBTOTAL)
 _MENTIONS_TOTAL = re.compile(r"^(sub ?|grand )?total\b|\b(sub ?)?total$|^summe\b")
 _SUMMED_EXTRA = re.compile(r"total (tax|taxes|vat|discounts?|credits?)|(tax|vat|discount|credit) total")
+_NO_CHARGE = re.compile(
+    r"(invoice|account|customer|order|po|vat|phone) (number|no|id)|exchange rate|(previous|opening) balance"
+    r"|balance (brought )?forward|payments?( received)?|(amount )?paid"
+)
 _PUNCTUATION = re.compile(r"[\W_]+")
 
 
@@ -30,6 +37,7 @@ class Kind(Enum):
     SUBTOTAL = auto()
     CHARGE_OR_SUBTOTAL = auto()  # such as `tpu-a,Total for November`; the arithmetic decides
     UNLABELLED = auto()
+    NO_CHARGE = auto()  # a reference number, or a payment
 
 
 class Description(NamedTuple):
@@ -62,6 +70,8 @@ def total_kind(text: str) -> Kind:
         return Kind.TOTAL
     if _IS_SUBTOTAL.fullmatch(words):
         return Kind.SUBTOTAL
+    if _NO_CHARGE.fullmatch(words) or text.startswith("# "):
+        return Kind.NO_CHARGE
     is_name = " " not in text  # such as total-gpu
     if _MENTIONS_TOTAL.search(words) and not is_name and not _SUMMED_EXTRA.fullmatch(words):
         return Kind.CHARGE_OR_SUBTOTAL
@@ -74,6 +84,8 @@ def _kind(words: Sequence[str], hand_made: bool) -> Kind:
         return Kind.TOTAL if len(words) == 1 or not hand_made else Kind.SUBTOTAL
     if Kind.SUBTOTAL in kinds:
         return Kind.SUBTOTAL
+    if kinds == {Kind.NO_CHARGE}:
+        return Kind.NO_CHARGE
     if Kind.CHARGE_OR_SUBTOTAL in kinds and hand_made:
         return Kind.SUBTOTAL if len(words) == 1 else Kind.CHARGE_OR_SUBTOTAL
     return Kind.CHARGE

@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 
+from msgspec import Struct
 
-@dataclass(frozen=True, slots=True)
-class InvoiceLine:
+
+class InvoiceLine(Struct, frozen=True, gc=False):
     line: int  # in the file
     label: str
     amount_nano: int

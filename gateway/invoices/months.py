@@ -8,7 +8,7 @@
 
 import re
 from collections.abc import Callable, Sequence
-from datetime import date, datetime, time, timedelta, tzinfo
+from datetime import UTC, date, datetime, time, timedelta, tzinfo
 from decimal import Decimal
 from enum import Enum, auto
 from functools import cache
@@ -170,7 +170,8 @@ class MonthFilter:
     def _period_start(self, text: str) -> date:
         start = self._times[text][0]
         # Midnight on the first, in the provider's zone, may be written as the evening before in UTC.
-        return (start + _FURTHEST_ZONE if start.tzinfo else start).date()
+        furthest = start.astimezone(UTC) + _FURTHEST_ZONE if start.tzinfo else start
+        return (furthest if furthest.day == 1 else start).date()
 
     def _by_period(self, text: str) -> _Place:
         if not text:

@@ -7,6 +7,8 @@ from decimal import MAX_PREC, Context, Decimal
 from functools import lru_cache, reduce
 from operator import itemgetter
 
+from msgspec import Struct
+
 from backends.tables.amounts import looks_like_amount, parse_amounts
 from backends.tables.cells import CellError, cell_error
 from backends.tables.sheet import Sheet, SheetRow
@@ -24,8 +26,7 @@ _UNIT = re.compile(r"[(\[]?(USD|US\$|\$|-)[)\]]?")
 _PROSE = re.compile(r"[^\W\d]{2}.* .*[^\W\d]{2}")
 
 
-@dataclass(slots=True)
-class Row:
+class Row(Struct, gc=False):
     line: int
     description: Description
     written: str  # the amount's cell
@@ -111,8 +112,9 @@ def read_body(sheet: Sheet, columns: Columns, wanted: Sequence[int]) -> Body:
 def _check_shape(sheet: Sheet, columns: Columns, row: SheetRow) -> None:
     cells, at = row.cells, columns.amount
     # An unclosed quote swallows the rows below it, with their delimiters.
+    fewest = at or int(len(columns.headings) > 1)
     if row.spans_lines and any(
-        "\n" in cell.strip() and cell.partition("\n")[2].count(sheet.delimiter) >= at for cell in cells
+        "\n" in cell.strip() and cell.partition("\n")[2].count(sheet.delimiter) >= fewest for cell in cells
     ):
         raise sheet.open_quote(row)
     if columns.export and len(cells) == len(columns.headings):
@@ -121,11 +123,22 @@ def _check_shape(sheet: Sheet, columns: Columns, row: SheetRow) -> None:
         raise sheet.misfit(row)
     if columns.export and any(columns.headings[len(cells) :]) and sum(map(bool, cells)) > _FULLEST_FOOTER:
         raise sheet.misfit(row)  # it was cut short
-    if sheet.delimiter == "," and at + 1 < min(len(cells), len(columns.keys)):
+    if sheet.delimiter == ",":
+        _check_not_split(sheet, columns, row)
+
+
+def _check_not_split(sheet: Sheet, columns: Columns, row: SheetRow) -> None:
+    """Unquoted, the halves of 1,234.56 can pass for an amount and the text beside it."""
+    cells, at = row.cells[: len(columns.keys)], columns.amount
+    if at + 1 < len(cells) and _FREE_TEXT.fullmatch(columns.keys[at + 1]):
         joined = f"{cells[at]},{cells[at + 1]}"
-        if _SPLIT_NUMBER.fullmatch(joined) and _FREE_TEXT.fullmatch(columns.keys[at + 1]):
-            cause = "may be one amount that its comma has split; put it in quotes, or write it like 1234.56"
-            raise cell_error(sheet.path, row.line, columns.headings[at], joined, cause)
+    elif 0 < at < len(cells) and "$" in cells[at - 1] and _FREE_TEXT.fullmatch(columns.keys[at - 1]):
+        joined = f"{cells[at - 1]},{cells[at]}"
+    else:
+        return
+    if _SPLIT_NUMBER.fullmatch(joined):
+        cause = "may be one amount that its comma has split; put it in quotes, or write it like 1234.56"
+        raise cell_error(sheet.path, row.line, columns.headings[at], joined, cause)
 
 
 def _is_units_row(row: Row) -> bool:

@@ -40,6 +40,11 @@ def mismatch(path: Path, total: Row, sum_usd: Decimal) -> InputError:
 
 
 def check_totals(path: Path, rows: Sequence[Row]) -> Checked:
+    for row in rows:
+        if row.description.kind is Kind.NO_CHARGE:
+            raise InputError(
+                f"{path}:{row.line}: {quoted(row.description.label)} is no charge; remove the row"
+            )
     if len(rows) == 1:
         return Checked(list(rows))
     checked, cuts = _separate(rows)
@@ -102,7 +107,8 @@ def _separate(rows: Sequence[Row]) -> tuple[Checked, list[int]]:
         if kind is Kind.CHARGE:
             is_total = False
         elif kind is Kind.CHARGE_OR_SUBTOTAL:
-            is_total = run > 0 and agrees(row.usd, run_usd, run)
+            ends_plain_rows = row is rows[-1] and run == len(checked.charges) > 1
+            is_total = ends_plain_rows or (run > 0 and agrees(row.usd, run_usd, run))
         elif kind is Kind.UNLABELLED:
             # Under rows that have labels it must be a sum. In a bare list, it is one more amount.
             is_total = bool(row.usd and checked.charges) and checked.charges[0].description.kind is not kind

@@ -37,6 +37,7 @@ FOCUS_COLUMNS = (
     "ChargeFrequency",
     "ChargePeriodEnd",
     "ChargePeriodStart",
+    "CommitmentDiscountStatus",  # always null, but the rule for a null ConsumedQuantity reads it
     "ConsumedQuantity",
     "ConsumedUnit",
     "ContractedCost",

@@ -77,6 +77,8 @@ def test_a_line_has_its_place_label_and_names(read):
         ("item,amount\n" + "a,0.0000000004\n" * 10, "0.000000004"),
         ("item,amount\na,100000000.00000000049999999999999999999999999\nb,0", "100000000"),
         ("item,price\na,5", "5"),
+        ('amount,item\n5,"two\nlines"\n6,b', "11"),
+        ("item,amount\na,100\nb,200\nNet,300\nVAT 20%,60\nGross,360", "360"),
     ],
 )
 def test_the_total_is_exact_and_counts_nothing_twice(read, content, usd):
@@ -125,7 +127,12 @@ def test_the_total_is_exact_and_counts_nothing_twice(read, content, usd):
         ("item,amount\na,100\nSubtotal,100\nTax,8\nTotal,8", r":5: 'Total' is \$8.00"),
         (CLEAN + ",9513.95", ":5: the total with no label is"),
         (CLEAN + "Subtotal,1\nTotal,9513.85", ":5: 'Subtotal' is"),
-        (CLEAN + "Total,9513.85\nPaid,-9513.85", ":6: 'Paid' has an amount, but stands below the total"),
+        (CLEAN + "Total,9513.85\nTax,7", ":6: 'Tax' has an amount, but stands below the total"),
+        (CLEAN + "Payment received,-500", ":5: 'Payment received' is no charge"),
+        (CLEAN + "\nInvoice number,12345", ":6: 'Invoice number' is no charge"),
+        ("item,note,amount\na,x,1\nb,y,2\nTotal for November,all,4", ":4: 'Total for November / all' is"),
+        ("backend,amount\n$1,234.56", ":2: amount: .* may be one amount that its comma has split"),
+        ("Amounts in thousands\n" + CLEAN, ":1: this says 'in thousands'"),
         (CLEAN + "Yhteensä,9513.85", ":5: .* is the sum of the rows above it"),
     ],
 )
