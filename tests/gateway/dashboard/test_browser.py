@@ -171,6 +171,11 @@ def test_odd_names_stay_text_and_fit_a_narrow_dark_screen(gateway, page, visit):
     assert page.evaluate("document.documentElement.scrollWidth") == 320
     expect(page.locator("body")).to_have_css("background-color", "rgb(14, 18, 24)")
 
+    page.set_viewport_size({"width": 1200, "height": 640})
+    is_cut = "table => table.scrollWidth > table.clientWidth"
+    assert not page.locator("#tenants .scroll").evaluate(is_cut)
+    assert not page.locator("#backends .scroll").evaluate(is_cut)
+
 
 def test_a_wrong_or_revoked_key_leads_back_to_the_form(gateway, page, visit):
     visit(gateway, "ключ")
