@@ -28,5 +28,8 @@ def spread_of(config: "ChargebackConfig", cost_centres: Mapping[str, str], overr
         raise InputError(f"overhead: {rule!r} is not one of {', '.join(OVERHEAD_RULES)}")
     if rule == "shares" and not config.shares:
         raise InputError("overhead: `shares` needs `chargeback.shares` in the config")
+    if rule != "shares":
+        return Spread(rule, overrides_close=override is not None)
     shares = {tenant: int(share.scaleb(9)) for tenant, share in config.shares.items()}
-    return Spread(rule, shares, cost_centres, overrides_close=override is not None)
+    centres = {tenant: cost_centres[tenant] for tenant in shares if tenant in cost_centres}
+    return Spread(rule, shares, centres, overrides_close=override is not None)

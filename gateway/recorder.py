@@ -3,7 +3,7 @@
 import logging
 from collections import deque
 from itertools import count
-from time import time_ns
+from time import monotonic_ns, time_ns
 
 from gateway.ledger.facts import BackendBeat, Fact, Heartbeat, Request, TariffVersion
 from gateway.ledger.journal import Journal, JournalError
@@ -13,6 +13,7 @@ from policies.tariff import Tariff
 
 _MAX_UNWRITTEN = 100_000
 _MAX_BACKENDS = 4096
+_SEQUENCE_TICK_NS = 500_000  # a sequence number's 40 bits then last for 17 years
 
 
 def now_us() -> int:
@@ -23,11 +24,16 @@ class Recorder:
     def __init__(self, journal: Journal) -> None:
         self.boot_id = journal.boot_id
         self.writable = True
-        self.next_sequence = count(1).__next__
+        self._started_ns, self._sequence = monotonic_ns(), 0
         self._journal = journal
         self._next_version = count(1).__next__
         self._tariffs: RecentMap[str, TariffVersion] = RecentMap(_MAX_BACKENDS)
         self._unwritten: deque[Request] = deque(maxlen=_MAX_UNWRITTEN)
+
+    def next_sequence(self) -> int:
+        """It follows the clock, or the gap between a tenant's ids would count everyone else's requests."""
+        self._sequence = max(self._sequence + 1, (monotonic_ns() - self._started_ns) // _SEQUENCE_TICK_NS)
+        return self._sequence
 
     def write(self, fact: Fact) -> None:
         """Raises JournalError if the fact is not safe from a crash of this process."""

@@ -19,6 +19,7 @@ from farebox.ledger_options import (
     find_spread,
 )
 from farebox.options import ConfigOption
+from farebox.progress import note
 
 _BY_HELP = "tenant, cost_centre, model, backend, class, day, user or tag:NAME; several, joined by commas."
 
@@ -49,16 +50,18 @@ def report(
     from gateway.reports.export import write_report
     from gateway.reports.period import parse_period
     from gateway.reports.question import Question
-    from gateway.reports.spend import spend_reports
+    from gateway.reports.spend import spend_reports, unknown_tenant
     from gateway.reports.spend_wording import describe_report
 
     ledger = find_ledger(config)
     period = parse_period(month=month, since=since, until=until, tz=tz, default_tz=ledger.chargeback.tz)
     question = Question(",".join(by or ["tenant"]), period, tenant, find_spread(config, ledger, overhead))
+    if tenant is not None and (doubt := unknown_tenant(ledger.data_dir, question)):
+        note(doubt)
     if output_format is ReportFormat.table:
         output.print_blocks(describe_report(spend_reports(ledger.data_dir, question, [question.by])[0]))
         return
     if output_format in (ReportFormat.focus, ReportFormat.html) and isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")  # as their readers expect
     for warning in write_report(sys.stdout, ledger.data_dir, question, output_format.value, refresh=True):
-        typer.echo(f"farebox: {warning}", err=True)
+        note(warning)

@@ -10,6 +10,7 @@ from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import StreamingResponse
 
 from gateway.api.access import reader_tenant
+from gateway.api.turns import Turns
 from gateway.dialects.errors import ApiError, quoted
 from gateway.overhead import spread_of
 from gateway.service import Service
@@ -24,9 +25,13 @@ _READ_BYTES = 256 * 1024
 def ledger_routes(service: Service) -> APIRouter:
     router = APIRouter(prefix="/farebox")
     data_dir = service.config.data_dir
+    turns = Turns()
 
-    async def read(function: str, **arguments: object) -> Any:
-        return await service.reader.call(f"gateway.reports.served:{function}", data_dir=data_dir, **arguments)
+    async def read(request: Request, function: str, **arguments: object) -> Any:
+        async with turns.taken(reader_tenant(service, request)):
+            return await service.reader.call(
+                f"gateway.reports.served:{function}", data_dir=data_dir, **arguments
+            )
 
     def confined(request: Request, asked: str | None) -> str | None:
         own = reader_tenant(service, request)
@@ -47,17 +52,24 @@ def ledger_routes(service: Service) -> APIRouter:
         file_format: Annotated[Literal["json", "csv", "focus", "html"], Query(alias="format")] = "json",
     ) -> Response:
         tenant = confined(request, tenant)
-        if overhead is not None and reader_tenant(service, request) is not None:
+        is_for_tenant = reader_tenant(service, request) is not None
+        if overhead is not None and is_for_tenant:
             raise ApiError(403, "forbidden", "A tenant's key cannot choose how overhead is spread.")
         config = service.config
         cost_centres = {each.name: each.cost_centre for each in config.tenants if each.cost_centre}
         spread = spread_of(config.chargeback, cost_centres, overhead)
-        asked = {"by": by, "period": period_of(request), "tenant": tenant, "spread": spread}
+        asked = {
+            "by": by,
+            "period": period_of(request),
+            "tenant": tenant,
+            "spread": spread,
+            "is_coarse": is_for_tenant,
+        }
         if file_format == "json":
-            return _json(await read("report", **asked, file_format=file_format, path=None))
+            return _json(await read(request, "report", **asked, file_format=file_format, path=None))
         try:
             with tempfile.NamedTemporaryFile(dir=data_dir, prefix="report-") as named:
-                await read("report", **asked, file_format=file_format, path=Path(named.name))
+                await read(request, "report", **asked, file_format=file_format, path=Path(named.name))
                 file = await asyncio.to_thread(Path(named.name).open, "rb")  # it outlives its name
         except OSError as error:
             raise FareboxError(f"the report cannot be written: {error.strerror}") from None
@@ -70,12 +82,14 @@ def ledger_routes(service: Service) -> APIRouter:
         tenant = confined(request, tenant)
         only = {name: request.query_params.get(name) for name in ("model", "backend", "outcome", "tag")}
         paging = {"tenant": tenant, "limit": limit, "cursor": cursor}
-        return _json(await read("requests", period=period_of(request), only=only, **paging))
+        return _json(await read(request, "requests", period=period_of(request), only=only, **paging))
 
     @router.get("/requests/{request_id}")
     async def explanation(request: Request, request_id: str) -> Response:
         tenant = reader_tenant(service, request)
-        found = await read("explanation", request_id=request_id, period=period_of(request), tenant=tenant)
+        found = await read(
+            request, "explanation", request_id=request_id, period=period_of(request), tenant=tenant
+        )
         if found is None:
             raise ApiError(404, "request_not_found", f"The ledger has no request {quoted(request_id)}.")
         return _json(found)

@@ -1,6 +1,6 @@
 """Reconciling a month's metered rent with its invoice, and freezing it. A close is one transaction."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from decimal import Decimal
 from operator import attrgetter
 from pathlib import Path
@@ -41,11 +41,11 @@ def close_month(data_dir: Path, month: Period, invoice: Invoice, terms: Terms, n
     """The reconciliation. Its `outcome` is `closed`, `already_closed`, `dry_run` or `stopped`."""
     with existing_ledger(data_dir) as database, database.writing() as connection:
         totals = Totals(connection)
-        month = as_closed(month, totals.closes)
+        month = as_closed(replace(month, zone_is_default=True), totals.closes)
         earlier = next((close for close in totals.closes if close.month == month.month), None)
         if earlier is None:
             _check_can_close(totals, month, terms, now_us)
-        elif (earlier.invoice_nano, earlier.since_us) != (invoice.total_nano, month.since_us):
+        elif earlier.invoice_nano != invoice.total_nano:
             raise InputError(
                 f"{month.month} ({earlier.tz}) was closed at ${_plain(earlier.invoice_nano)}, and a closed "
                 "month never changes; add a later credit or charge to the open month's invoice"
@@ -79,10 +79,8 @@ def close_month(data_dir: Path, month: Period, invoice: Invoice, terms: Terms, n
 
 def _check_can_close(totals: Totals, month: Period, terms: Terms, now_us: int) -> None:
     if month.since_us < totals.closed_until_us:
-        latest = totals.closes[-1]
         raise InputError(
-            f"{month.month} ({month.zone}) begins before the end of {latest.month} ({latest.tz}), which is "
-            "closed; months are closed in order and in one time zone"
+            f"{month.month} was frozen when {totals.closes[-1].month} was closed; months close in order"
         )
     first_us = totals.next_activity_us(month.since_us)
     if first_us is None or first_us >= month.until_us:
@@ -103,7 +101,7 @@ def _check_can_close(totals: Totals, month: Period, terms: Terms, now_us: int) -
     if unclosed_us is not None and unclosed_us < month.since_us and not terms.lock_earlier:
         raise InputError(
             f"{month.local(unclosed_us):%Y-%m} has costs and is not closed; close it first, or pass "
-            f"--lock-earlier to freeze all before {month.month} as it was metered"
+            f"--lock-earlier to freeze all before {month.month} as metered, with this rule for overhead"
         )
 
 
@@ -122,11 +120,9 @@ def _close(
         invoice_sha256=invoice.sha256,
         overhead_rule=spread.rule,
         shares=dict(spread.shares),
-        cost_centres={
-            name: spread.cost_centres[name] for name in spread.shares if name in spread.cost_centres
-        },
+        cost_centres=dict(spread.cost_centres),
         bypass=bypass_tokens(totals.connection, month.since_us, month.until_us),
-        warnings=damage_warnings(totals.connection),
+        warnings=damage_warnings(totals.connection, month),
         note=terms.note,
     )
 
@@ -169,7 +165,7 @@ def _hints(totals: Totals, month: Period, metered: Cells, now_us: int) -> list[s
         hints.append(
             f"${_plain(unobserved_nano)} of the metered rent is for time when no gateway was running."
         )
-    return hints + damage_warnings(totals.connection)
+    return hints + damage_warnings(totals.connection, month)
 
 
 def _plain(nano: int) -> str:

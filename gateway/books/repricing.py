@@ -4,20 +4,15 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import msgspec
-from sqlalchemy import Connection, select
-
 from backends.catalog.names import did_you_mean
 from gateway.config.backend import TokenPricesConfig
 from gateway.config.problems import validate_data
 from gateway.config.values import MAX_PRICE_USD, parse_usd
 from gateway.ledger.catch_up import existing_ledger, settle
 from gateway.ledger.corrections import Correction, save_correction
-from gateway.ledger.facts import Heartbeat
 from gateway.ledger.grid import ROLLUP_US, SLICE_US, floor_to
-from gateway.ledger.heartbeats import listed_backends
-from gateway.ledger.rollups import total_of
-from gateway.ledger.schema import boots
+from gateway.ledger.heartbeats import listed_backends, running_rates_nano
+from gateway.ledger.rollups import Figures, total_of
 from gateway.ledger.unsettled import mark_unsettled, unsettled_stretches
 from gateway.reports.period import Period
 from gateway.reports.standing import describe_correction
@@ -67,7 +62,12 @@ def correct_price(
             start_us = floor_to(max(period.since_us, totals.first_beat_us or 0), SLICE_US)
             end_us = floor_to(min(period.until_us, now_us), SLICE_US)
             _check_can_correct(totals, backend, period, start_us, end_us)
-            before_nano = _cost_nano(totals, backend, start_us, end_us)
+            before = _figures(totals, backend, start_us, end_us)
+            if before.rent_nano if isinstance(price, TokenPrices) else before.charges_nano and price:
+                billed = "by the hour" if before.rent_nano else "per token"
+                raise InputError(
+                    f"{backend} was billed {billed} then; if wrongly, first correct it to --usd-per-hour 0"
+                )
             if isinstance(price, TokenPrices):
                 correction = Correction(backend, start_us, end_us, now_us, token_prices=price, note=note)
             else:
@@ -75,15 +75,15 @@ def correct_price(
             save_correction(connection, correction)
             # Time that no heartbeat has reached yet is settled when one does.
             reached_us = max(start_us, (totals.last_beat_us or 0) + ROLLUP_US)
-            mark_unsettled(connection, [backend], start_us, min(end_us, reached_us))
+            mark_unsettled(connection, [backend], start_us, min(end_us, reached_us), redraft=True)
         while not settle(database, draft_after_us=0, deadline_s=0):
             with database.reading() as connection:
                 stretches = [one for one in unsettled_stretches(connection) if one.backend == backend]
             done_us = min((one.drafted_until_us for one in stretches), default=end_us)
             on_progress(min(max((done_us - start_us) / (end_us - start_us), 0.0), 1.0))
         with database.reading() as connection:
-            after_nano = _cost_nano(Totals(connection), backend, start_us, end_us)
-            still_listed = _listed_rate_nano(connection, backend)
+            after = _figures(Totals(connection), backend, start_us, end_us)
+            still_listed = running_rates_nano(connection).get(backend)
     warnings = []
     if period.until_us >= now_us and still_listed not in (None, correction.rent_nano_per_hour):
         rate = dollars(format_usd(still_listed or 0), exact=True)
@@ -93,8 +93,8 @@ def correct_price(
         )
     return {
         **describe_correction(correction, period),
-        "before_usd": format_usd(before_nano),
-        "after_usd": format_usd(after_nano),
+        "before_usd": format_usd(before.cost_nano),
+        "after_usd": format_usd(after.cost_nano),
         "warnings": warnings,
     }
 
@@ -112,15 +112,6 @@ def _check_can_correct(totals: Totals, backend: str, period: Period, start_us: i
         raise InputError(f"the ledger has no backend {backend!r} in that period; {others}")
 
 
-def _cost_nano(totals: Totals, backend: str, start_us: int, end_us: int) -> int:
+def _figures(totals: Totals, backend: str, start_us: int, end_us: int) -> Figures:
     found = totals.between(start_us, end_us)
-    return total_of(figures for place, figures in found.items() if place[0] == backend).cost_nano
-
-
-def _listed_rate_nano(connection: Connection, backend: str) -> int | None:
-    records = connection.scalars(select(boots.c.last_beat).where(~boots.c.closed))
-    beats = (msgspec.msgpack.decode(record, type=Heartbeat) for record in records.all() if record)
-    return max(
-        (one.rent_nano_per_hour for beat in beats for one in beat.backends if one.name == backend),
-        default=None,
-    )
+    return total_of(figures for place, figures in found.items() if place[0] == backend)

@@ -10,7 +10,7 @@ from gateway.ledger import bulk
 from gateway.ledger.accounts import FAILED, Account
 from gateway.ledger.boots import Boot
 from gateway.ledger.grid import MINUTE_US, SLICE_US, ceil_to, floor_to
-from gateway.ledger.records import bears_cost, has_fare, request_key
+from gateway.ledger.records import bears_cost, counted_tags, has_fare, request_key
 from gateway.ledger.schema import claim_blocks
 from gateway.ledger.settlement import Claim
 from gateway.ledger.unsettled import mark_unsettled
@@ -53,7 +53,7 @@ def claims_by_backend(
                     FAILED,
                 )
                 if bears_cost(attempt):
-                    claim.account, claim.payer, claim.tags = account, payer, request.tags
+                    claim.account, claim.payer, claim.tags = account, payer, counted_tags(request)
                 claims[attempt.backend].append(claim)
             # A request's tokens are its last attempt's. Those of an interrupted one are only a prediction.
             if request.attempts and request.outcome != "interrupted":

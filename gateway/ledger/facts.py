@@ -83,6 +83,7 @@ class Request(Struct, array_like=True, gc=False, tag="r"):
     tags: tuple[tuple[str, str], ...] = ()  # (name, value), sorted, each name once; `user` is among them
     key_id: str | None = None  # names the caller's key; never the key itself
     on_time: bool = False  # `ok`, and within the tenant's targets
+    counted_tags: tuple[tuple[str, str], ...] | None = None  # for the totals, if `tags` are over a cap
 
 
 class TariffVersion(Struct, array_like=True, gc=False, tag="t"):

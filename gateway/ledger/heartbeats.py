@@ -7,7 +7,7 @@ import msgspec
 from sqlalchemy import Connection, bindparam, select
 
 from gateway.ledger import bulk
-from gateway.ledger.boots import Boot, widen_over_gaps
+from gateway.ledger.boots import Boot, unclosed_boots, widen_over_gaps
 from gateway.ledger.corrections import corrected_spans, load_corrections
 from gateway.ledger.facts import Heartbeat
 from gateway.ledger.grid import ROLLUP_US, floor_to
@@ -52,6 +52,15 @@ def store_heartbeats(connection: Connection, boot: Boot, heartbeats: Sequence[He
 
 def listed_backends(connection: Connection, start_us: int, end_us: int) -> Sequence[str]:
     return connection.scalars(_BACKENDS, {"start": start_us, "end": end_us}).all()
+
+
+def running_rates_nano(connection: Connection) -> dict[str, int]:
+    """Each backend's hourly rent in the latest heartbeats of the gateways that are running."""
+    rates_nano: dict[str, int] = {}
+    for boot in unclosed_boots(connection):
+        for beat in msgspec.msgpack.decode(boot.last_beat, type=Heartbeat).backends if boot.last_beat else ():
+            rates_nano[beat.name] = max(beat.rent_nano_per_hour, rates_nano.get(beat.name, 0))
+    return rates_nano
 
 
 def load_rent(connection: Connection, backend: str, start_us: int, end_us: int) -> list[RentSpan]:

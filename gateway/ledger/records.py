@@ -29,6 +29,10 @@ def bears_cost(attempt: Attempt) -> bool:
     return attempt.outcome not in ("error", "rejected")
 
 
+def counted_tags(request: Request) -> tuple[tuple[str, str], ...]:
+    return request.tags if request.counted_tags is None else request.counted_tags
+
+
 def has_fare(request: Request) -> bool:
     return bool(request.attempts) and request.attempts[-1].outcome in ("ok", "cancelled")
 

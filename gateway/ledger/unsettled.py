@@ -35,13 +35,17 @@ def unsettled_stretches(connection: Connection) -> list[Stretch]:
     return [Stretch(*row) for row in connection.execute(_ALL)]
 
 
-def mark_unsettled(connection: Connection, backends: Iterable[str], start_us: int, end_us: int) -> None:
+def mark_unsettled(
+    connection: Connection, backends: Iterable[str], start_us: int, end_us: int, *, redraft: bool = False
+) -> None:
     start_us, end_us = floor_to(start_us, SLICE_US), ceil_to(end_us, SLICE_US)
     if start_us == end_us:
         return
     for backend in backends:
         joined = [*_take(connection, backend, start_us, end_us), Stretch(backend, start_us, end_us, start_us)]
         first = min(joined, key=lambda stretch: stretch.start_us)
+        if redraft:
+            first = first._replace(drafted_until_us=min(first.drafted_until_us, start_us))
         bulk.insert(connection, unsettled, [first._replace(end_us=max(one.end_us for one in joined))])
 
 

@@ -10,6 +10,7 @@ from gateway.ledger import bulk
 from gateway.ledger.accounts import Account
 from gateway.ledger.facts import Request
 from gateway.ledger.grid import ROLLUP_US
+from gateway.ledger.records import counted_tags
 from gateway.ledger.rollups import Figures, Postings, Tags
 from gateway.ledger.schema import accounts
 
@@ -45,7 +46,7 @@ def post_usage(postings: Postings, groups: Iterable[Group], numbers: Mapping[Acc
         payer = numbers[account.payer]
         for request in requests:
             if request.tags:
-                tagged[rollup_us, payer, request.tags].append(request)
+                tagged[rollup_us, payer, counted_tags(request)].append(request)
     for key, requests in tagged.items():
         postings.add_tagged(*key, _usage_of(requests))
 

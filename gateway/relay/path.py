@@ -34,6 +34,7 @@ from gateway.telemetry.logs import log
 from gateway.telemetry.tally import Tally
 from gateway.tenants.admission import Admission
 from gateway.tenants.directory import Tenant, TenantDirectory, presented_keys
+from gateway.tenants.tag_cap import TagCap
 from policies.dispatcher import Placement, Refusal
 from policies.money import format_usd
 
@@ -58,6 +59,7 @@ class Relay:
         self._fleet = fleet
         self._recorder = recorder
         self._tally = tally
+        self._tag_cap = TagCap()
         self._planner = Planner(fleet, estimator)
         self._forwarder = Forwarder(fleet, estimator, recorder, self._headers)
 
@@ -140,6 +142,8 @@ class Relay:
                 502, "not_a_stream", "The backend answered a streamed request with no stream."
             )
         close_entry(entry, exchange.started_s, ending, exchange.is_streaming, tenant.targets)
+        if entry.tags:
+            entry.counted_tags = self._tag_cap.counted_instead(entry.tenant, entry.tags, entry.start_us)
         try:
             self._recorder.write(entry)
         except JournalError:

@@ -1,14 +1,15 @@
 """Whole cents for a report. They add up at every level, and a tenant's are the same in every report.
 
 The total is rounded once. It is then handed out between the tenants together and each overhead line, among
-the tenants, and among the rows, each time by largest remainder.
+the tenants, among a tenant's cost centres, and among the rows, each time by largest remainder.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from typing import TypeVar
 
 from gateway.reports.cells import Cells
+from gateway.reports.sheet import RowKey
 from policies.money import NANO_PER_CENT, divide_rounded, whole_cents
 
 Name = TypeVar("Name", str, tuple[str, ...])
@@ -28,16 +29,25 @@ class Cents:
         self.by_tenant = _rounded(tenants, self.by_line.pop("", 0))
 
     def of_rows(
-        self, rows_nano: Mapping[tuple[str, ...], int], keys: tuple[str, ...], tenant: str | None
-    ) -> dict[tuple[str, ...], int]:
-        if "tenant" not in keys:
-            return _rounded(rows_nano, self.of_tenants(tenant))
-        position = keys.index("tenant")
-        by_tenant: defaultdict[str, dict[tuple[str, ...], int]] = defaultdict(dict)
-        for row, cost_nano in rows_nano.items():
-            by_tenant[row[position]][row] = cost_nano
-        rounded = (_rounded(rows, self.of_tenants(name)) for name, rows in by_tenant.items())
-        return {row: cents for rows in rounded for row, cents in rows.items()}
+        self, rows: Mapping[RowKey, Cells], keys: tuple[str, ...], tenant: str | None
+    ) -> Counter[RowKey]:
+        if "tenant" not in keys and "cost_centre" not in keys:
+            rows_nano = {row: sum(one.cost_nano for one in cells.values()) for row, cells in rows.items()}
+            return Counter(_rounded(rows_nano, self.of_tenants(tenant)))
+        by_payer: defaultdict[tuple[str, str], Counter[RowKey]] = defaultdict(Counter)
+        for row, cells in rows.items():
+            for cell, figures in cells.items():
+                by_payer[cell.tenant, cell.cost_centre if "cost_centre" in keys else ""][row] += (
+                    figures.cost_nano
+                )
+        centres_nano: defaultdict[str, dict[str, int]] = defaultdict(dict)
+        for (name, centre), parts_nano in by_payer.items():
+            centres_nano[name][centre] = parts_nano.total()
+        cents: Counter[RowKey] = Counter()
+        for name, amounts_nano in centres_nano.items():
+            for centre, centre_cents in _rounded(amounts_nano, self.of_tenants(name)).items():
+                cents.update(_rounded(by_payer[name, centre], centre_cents))
+        return cents
 
     def of_tenants(self, tenant: str | None) -> int:
         return sum(self.by_tenant.values()) if tenant is None else self.by_tenant.get(tenant, 0)

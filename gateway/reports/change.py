@@ -7,16 +7,15 @@
 - corrections: invoices' differences and adjustments, which say nothing of either period's traffic.
 """
 
-from collections.abc import Mapping
-from dataclasses import replace
-from datetime import timedelta
+from collections.abc import Mapping, Sequence
 from fractions import Fraction
 from typing import NamedTuple
 
-from gateway.ledger.grid import ROLLUP_US, ceil_to
+from gateway.ledger.closes import Close
+from gateway.ledger.grid import DAY_US, ROLLUP_US, ceil_to
 from gateway.ledger.rollups import total_of
 from gateway.reports.cells import Cells, summed
-from gateway.reports.period import BEGINNING_US, END_US, Period
+from gateway.reports.period import Period, as_closed, month_before
 from gateway.reports.spreading import INVOICE_LINE
 
 _SAME_PRICE_WITHIN = Fraction(1, 10**6)  # rounding makes equal rates differ a little
@@ -38,27 +37,25 @@ class _Measures(NamedTuple):
     tokens: int
 
 
-def previous_period(period: Period, elapsed_until_us: int | None) -> Period | None:
+def previous_period(period: Period, closes: Sequence[Close], elapsed_until_us: int | None) -> Period | None:
     """The month, days or span before. For a period that is still running, only as much as has passed."""
-    if period.since_us == BEGINNING_US or period.until_us == END_US:
+    since_us = 2 * period.since_us - period.until_us
+    if since_us < 2 * DAY_US:  # it is open at one end, or as good as
         return None
     first, following = period.local(period.since_us).date(), period.local(period.until_us).date()
-    since_us = 2 * period.since_us - period.until_us
-    if (period.day_start_us(first), period.day_start_us(following)) == (period.since_us, period.until_us):
+    if period.month is not None:
+        since_us = as_closed(month_before(period), closes).since_us
+    elif (period.day_start_us(first), period.day_start_us(following)) == (period.since_us, period.until_us):
         earlier = first - (following - first)
         if first.day == following.day == 1:
-            year, month = divmod(
-                12 * (2 * first.year - following.year) + 2 * first.month - following.month - 1, 12
-            )
-            earlier = first.replace(year=max(year, 1970), month=month + 1)
-        since_us = period.day_start_us(
-            max(earlier, first.replace(year=1970, month=1, day=1) + timedelta(days=1))
-        )
+            months = 12 * (2 * first.year - following.year) + 2 * first.month - following.month - 1
+            earlier = first.replace(year=months // 12, month=months % 12 + 1)
+        since_us = period.day_start_us(earlier)
     until_us = period.since_us
     if elapsed_until_us is not None:
         elapsed_us = max(elapsed_until_us - period.since_us, 0)
         until_us = min(until_us, ceil_to(since_us + elapsed_us, ROLLUP_US))
-    return replace(period, since_us=max(since_us, BEGINNING_US), until_us=until_us, month=None)
+    return Period(since_us, until_us, period.zone)
 
 
 def price_ratios(metered_before: Cells, metered_now: Cells) -> dict[str, Fraction]:

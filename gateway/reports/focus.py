@@ -101,8 +101,8 @@ def focus_rows(data_dir: Path, question: Question, *, refresh: bool = True) -> I
     grouping = _finest_grouping(question.by)
     with reading_ledger(data_dir, refresh=refresh) as connection:
         totals = Totals(connection)
-        asked = as_closed(question.period, totals.closes)
-        since_us, until_us = totals.boundary_us(asked.since_us), totals.boundary_us(asked.until_us)
+        asked = totals.on_boundaries(as_closed(question.period, totals.closes))
+        since_us, until_us = asked.since_us, asked.until_us
         while (time_us := totals.next_activity_us(since_us)) is not None and time_us < until_us:
             month = month_period(asked.local(time_us).date(), asked.zone)
             end_us = min(max(month.until_us, time_us + SLICE_US), until_us)
@@ -121,7 +121,7 @@ def _finest_grouping(by: str) -> Grouping:
 
 
 def _cells(totals: Totals, question: Question, grouping: Grouping, period: Period) -> Cells:
-    sheet = tabulate(totals, grouping, period, question.spread)
+    sheet = tabulate(totals, grouping, period, question.spread, question.tenant)
     cells = sheet.cells
     if grouping.tag:
         cells = sheet.tagged | {cell: figures for cell, figures in cells.items() if cell.line}

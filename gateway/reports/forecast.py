@@ -7,7 +7,10 @@ last seven days' cost was, so that a weekend does not stand for a week.
 from dataclasses import dataclass
 
 from gateway.ledger.grid import DAY_US, ROLLUP_US, floor_to
+from gateway.ledger.heartbeats import running_rates_nano
+from gateway.ledger.rent import US_PER_HOUR
 from gateway.ledger.rollups import Figures
+from gateway.ledger.unsettled import unsettled_stretches
 from gateway.overhead import Spread
 from gateway.reports.cells import Cells
 from gateway.reports.period import END_US, Period, month_period
@@ -35,10 +38,12 @@ class Forecast:
 
 
 def forecast(
-    totals: Totals, grouping: Grouping, period: Period, spread: Spread, now_us: int
+    totals: Totals, grouping: Grouping, period: Period, spread: Spread, tenant: str | None, now_us: int
 ) -> Forecast | None:
     """None unless the period reaches the present, and a gateway has run in this month."""
     month, as_of_us = month_period(period.local(now_us).date(), period.zone), totals.last_beat_us
+    if month.month == period.month:
+        month = period
     if as_of_us is None or not (month.since_us <= as_of_us < month.until_us):
         return None
     if not period.since_us <= as_of_us < period.until_us:
@@ -52,10 +57,24 @@ def forecast(
     elapsed_us = as_of_us - max(day.since_us, totals.first_beat_us)
     if not elapsed_us:
         return None
-    day_nano = _usual_nano(tabulate(totals, Grouping(()), day, Spread()).cells)
-    remaining_nano = divide_rounded(day_nano * (month.until_us - as_of_us), elapsed_us)
-    recent = tabulate(totals, grouping, latest(_SHARES_WINDOW_US), spread)
+    unposted_nano = _unposted_rent_nano(totals, day.since_us, as_of_us)
+    day_nano = _usual_nano(tabulate(totals, Grouping(()), day, Spread()).cells) + unposted_nano
+    remaining_nano = unposted_nano + divide_rounded(day_nano * (month.until_us - as_of_us), elapsed_us)
+    recent = tabulate(totals, grouping, latest(_SHARES_WINDOW_US), spread, tenant)
     return Forecast(month, as_of_us, recent, _usual_nano(recent.cells), remaining_nano)
+
+
+def _unposted_rent_nano(totals: Totals, since_us: int, as_of_us: int) -> int:
+    """Settlement runs behind the heartbeats, by as much as a young ledger's whole life."""
+    rates_nano = running_rates_nano(totals.connection)
+    return (
+        sum(
+            rates_nano.get(one.backend, 0)
+            * max(min(one.end_us, as_of_us) - max(one.drafted_until_us, since_us), 0)
+            for one in unsettled_stretches(totals.connection)
+        )
+        // US_PER_HOUR
+    )
 
 
 def _usual_nano(cells: Cells) -> int:

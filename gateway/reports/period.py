@@ -1,7 +1,7 @@
 """The period and time zone that a report or listing covers."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, date, datetime, time, timedelta, tzinfo
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
@@ -25,7 +25,7 @@ class Period:
     until_us: int = END_US
     zone: tzinfo = UTC
     month: str | None = None  # if it was asked for as one
-    zone_is_default: bool = False  # then a closed month is shown in the zone that it was closed in
+    zone_is_default: bool = False  # then closed months decide where a month begins and ends
 
     def local(self, time_us: int) -> datetime:
         return (_EPOCH + time_us * _MICROSECOND).astimezone(self.zone)
@@ -70,11 +70,23 @@ def following_month(day: date) -> date:
     return (day.replace(day=1) + timedelta(days=31)).replace(day=1)
 
 
-def as_closed(period: Period, closes: Iterable[Close]) -> Period:
+def as_closed(period: Period, closes: Sequence[Close]) -> Period:
+    """A closed month is as it was closed. The next begins where it ended, even if the zone has changed."""
+    if period.month is None or not period.zone_is_default:
+        return period
     for close in closes:
-        if period.zone_is_default and close.month == period.month:
-            return Period(close.since_us, close.until_us, _parse_zone(close.tz), close.month)
+        if close.month == period.month:
+            return Period(
+                close.since_us, close.until_us, _parse_zone(close.tz), close.month, zone_is_default=True
+            )
+    if closes and closes[-1].month == month_before(period).month:
+        return replace(period, since_us=closes[-1].until_us)
     return period
+
+
+def month_before(month: Period) -> Period:
+    earlier = month_period(date.fromisoformat(f"{month.month}-01") - timedelta(days=1), month.zone)
+    return replace(earlier, zone_is_default=month.zone_is_default)
 
 
 def _parse_zone(name: str) -> tzinfo:

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path
 from typing import Any, get_args
 
@@ -30,6 +29,7 @@ ROW_KEYS = (
 MAX_PAGE_ROWS = 1000
 
 _ROWS_A_READ = 2000
+_MAX_ROWS_TO_SEARCH = 50_000  # for one page
 _Place = tuple[int, int]  # a row's start and key
 
 
@@ -70,7 +70,7 @@ def request_rows(
     """Every matching row, in constant memory."""
     with open_ledger(data_dir, refresh=refresh) as database:
         if database is not None:
-            yield from (row for _, row in _scan(database, period, tenant, only, newest_first, None))
+            yield from (row for _, row in _scan(database, period, tenant, only, newest_first, None) if row)
 
 
 def request_page(
@@ -84,18 +84,20 @@ def request_page(
     cursor: str | None = None,
     refresh: bool = True,
 ) -> dict[str, Any]:
-    """`rows`, and in `next` the cursor of the page after them, or None."""
+    """`rows`, and in `next` the cursor of the page after them, or None. A filtered page may be short."""
     if not 1 <= limit <= MAX_PAGE_ROWS:
         raise InputError(f"limit: must be between 1 and {MAX_PAGE_ROWS}")
     after = None if cursor is None else _parse_cursor(cursor)
-    found: list[tuple[_Place, dict[str, Any]]] = []
+    rows: list[dict[str, Any]] = []
     with open_ledger(data_dir, refresh=refresh) as database:
-        if database is not None:
-            found = list(islice(_scan(database, period, tenant, only, newest_first, after), limit + 1))
-    return {
-        "rows": [row for _, row in found[:limit]],
-        "next": "{}.{}".format(*found[limit - 1][0]) if len(found) > limit else None,
-    }
+        found = _scan(database, period, tenant, only, newest_first, after) if database else ()
+        for searched, (place, row) in enumerate(found):
+            if after is not None and (searched == _MAX_ROWS_TO_SEARCH or (row and len(rows) == limit)):
+                return {"rows": rows, "next": "{}.{}".format(*after)}
+            after = place
+            if row:
+                rows.append(row)
+    return {"rows": rows, "next": None}
 
 
 def build_row(
@@ -160,7 +162,8 @@ def _scan(
     only: RowFilter,
     newest_first: bool,
     after: _Place | None,
-) -> Iterator[tuple[_Place, dict[str, Any]]]:
+) -> Iterator[tuple[_Place, dict[str, Any] | None]]:
+    """None stands for a row that the filter leaves out."""
     with database.reading() as connection:
         period = as_closed(period, load_closes(connection))
     # Many short reads: one held open by a slow consumer would make the write-ahead log grow without limit.
@@ -173,7 +176,9 @@ def _scan(
         for start_us, key, record, stored_nano in found:
             after = start_us, key
             request = decode_request(record)
-            if only.passes(request):
+            if not only.passes(request):
+                yield after, None
+            else:
                 cost_nano = settled_cost_nano(request, stored_nano, unsettled)
                 yield (
                     after,

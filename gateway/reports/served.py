@@ -1,14 +1,16 @@
 """What a running gateway's routes ask of its report reader. They see the ledger as its writer left it."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from msgspec.json import encode
 
+from gateway.ledger.grid import ROLLUP_US, floor_to
 from gateway.overhead import Spread
 from gateway.reports.explanation import explain_request
 from gateway.reports.export import write_report
-from gateway.reports.period import parse_period
+from gateway.reports.period import END_US, parse_period
 from gateway.reports.question import Question
 from gateway.reports.rows import RowFilter, request_page
 from gateway.reports.spend import spend_reports
@@ -22,9 +24,17 @@ def report(
     spread: Spread,
     file_format: str,
     path: Path | None,
+    is_coarse: bool,
 ) -> bytes | None:
-    """JSON is returned. Other formats can be large, and are written to the path."""
-    question = Question(by, parse_period(**period), tenant, spread)
+    """JSON is returned. Other formats can be large, and are written to the path.
+
+    A tenant's key gets whole quarter-hours: by the second, spread overhead would show when others run.
+    """
+    asked = parse_period(**period)
+    if is_coarse:
+        until_us = asked.until_us if asked.until_us == END_US else floor_to(asked.until_us, ROLLUP_US)
+        asked = replace(asked, since_us=floor_to(asked.since_us, ROLLUP_US), until_us=until_us)
+    question = Question(by, asked, tenant, spread)
     if path is None:
         return encode(spend_reports(data_dir, question, [by], refresh=False)[0])
     with path.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:

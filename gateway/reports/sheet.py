@@ -14,6 +14,8 @@ from gateway.reports.question import Grouping
 from gateway.reports.spreading import by_tag_value, spread_overhead
 from gateway.reports.totals import Totals
 
+RowKey = tuple[str, ...]
+
 _LINE_NAMES = dict(OVERHEAD_LINES)
 
 
@@ -22,29 +24,56 @@ class Sheet:
     metered: Cells = field(default_factory=dict)  # by backend and line, before any spreading
     cells: Cells = field(default_factory=dict)  # by tenant, backend, line, and the grouping's keys but a tag
     tagged: Cells = field(default_factory=dict)  # by tenant and the grouping's keys, if a tag is one
-    rules: set[str] = field(default_factory=set)
+    spreads: list[Spread] = field(default_factory=list)  # those that its months used, each once
+
+    def visible(self, tenant: str | None) -> Cells:
+        return _visible(self.cells, tenant)
+
+    def rows(self, grouping: Grouping, tenant: str | None) -> dict[RowKey, Cells]:
+        fields = [field_of(key) for key in grouping.keys]
+        rows: dict[RowKey, Cells] = {}
+        for cell, figures in _visible(self.tagged if grouping.tag else self.cells, tenant).items():
+            if not cell.line and any(figures):
+                rows.setdefault(tuple([getattr(cell, name) for name in fields]), {})[cell] = figures
+        return rows
 
 
-def tabulate(totals: Totals, grouping: Grouping, period: Period, spread: Spread) -> Sheet:
+def tabulate(
+    totals: Totals,
+    grouping: Grouping,
+    period: Period,
+    spread: Spread,
+    tenant: str | None = None,
+    *,
+    ignore_closes: bool = False,
+) -> Sheet:
+    """The cells are always the whole fleet's. With a tenant, only its own values of a tag are read."""
     sheet, by_day = Sheet(), "day" in grouping.keys
     kept = keeping("tenant", "backend", "line", *map(field_of, grouping.keys))
     for _, month in _parts(totals, period, following_month):
         days = list(_parts(totals, month, lambda day: day + timedelta(days=1))) if by_day else [("", month)]
         cells = _cells(totals, days, NO_TAG)
         _gather(sheet.metered, cells, keeping("backend", "line"))
-        rule = _spread_in(totals, month, spread)
-        sheet.rules.add(rule.rule)
+        rule = spread if ignore_closes else _spread_in(totals, month, spread)
+        if rule not in sheet.spreads:
+            sheet.spreads.append(rule)
         if rule.rule != "lines":
             cells = spread_overhead(cells, rule)
         _gather(sheet.cells, cells, kept)
         if grouping.tag:
-            _gather(sheet.tagged, by_tag_value(cells, _cells(totals, days, grouping.tag)), kept)
+            _gather(sheet.tagged, by_tag_value(cells, _cells(totals, days, grouping.tag, tenant)), kept)
     return sheet
+
+
+def _visible(cells: Cells, tenant: str | None) -> Cells:
+    if tenant is None:
+        return cells
+    return {cell: figures for cell, figures in cells.items() if cell.tenant == tenant and not cell.line}
 
 
 def _spread_in(totals: Totals, month: Period, asked: Spread) -> Spread:
     close = next((close for close in totals.closes if close.until_us >= month.until_us), None)
-    if close is None or asked.overrides_close:
+    if close is None or (asked.overrides_close and asked.rule != close.overhead_rule):
         return asked
     return Spread(close.overhead_rule, close.shares, close.cost_centres)
 
@@ -54,10 +83,12 @@ def _gather(into: Cells, cells: Cells, key: Callable[[Cell], Cell]) -> None:
         add_to(into, cell, figures)
 
 
-def _cells(totals: Totals, days: list[tuple[str, Period]], tag: str) -> Cells:
+def _cells(totals: Totals, days: list[tuple[str, Period]], tag: str, tenant: str | None = None) -> Cells:
     cells: Cells = {}
     for day, part in days:
-        for (backend, number, value), figures in totals.between(part.since_us, part.until_us, tag).items():
+        for (backend, number, value), figures in totals.between(
+            part.since_us, part.until_us, tag, tenant
+        ).items():
             if number > 0:
                 add_to(cells, Cell(day, backend, *totals.accounts[number], value), figures)
             else:

@@ -90,6 +90,12 @@ def _spend_table(report: Data, keys: list[str]) -> Table:
 def _describe_change(report: Data, keys: list[str]) -> Iterator[Block]:
     whole = report["change"]
     changes = [(_labels(row, keys), row["change"]) for row in report["rows"] if row["change"]]
+    rest = {
+        key: f"{Decimal(whole[key]) - sum(Decimal(change[key]) for _, change in changes):f}"
+        for key in ("previous_usd", "total_usd")
+    }
+    if changes and any(map(Decimal, rest.values())):
+        changes.append((["overhead, and rows that have gone", *[""] * (len(keys) - 1)], rest))
     changes.append((["total", *[""] * (len(keys) - 1)], whole))
     causes = [one for one in _CAUSES if one != "corrections" or Decimal(whole["corrections_usd"])]
     partial = ", which the ledger covers only in part" if whole["previous_is_partial"] else ""
@@ -98,7 +104,7 @@ def _describe_change(report: Data, keys: list[str]) -> Iterator[Block]:
     yield Table(
         (*keys, "was $", "change $", *(f"{cause} $" for cause in causes)),
         [
-            (*labels, *(_money(report, change[f"{part}_usd"]) for part in ("previous", "total", *causes)))
+            (*labels, *(_money(report, change.get(f"{part}_usd")) for part in ("previous", "total", *causes)))
             for labels, change in changes
         ],
     )
@@ -140,6 +146,8 @@ def _standing(report: Data) -> Iterator[str]:
             f" against an invoice of ${dollars(closed['invoice_usd'])}" if "invoice_usd" in closed else ""
         )
         yield f"This month was closed on {closed['time'][:10]}{invoice}, and is final."
+    elif report["frozen"]:
+        yield "This period is frozen by the close of a month."
     if report["provisional"]:
         yield f"Settled until {report['settled_until']}. Later costs are provisional while a gateway runs."
     yield from (f"Warning: {warning}" for warning in report["warnings"])

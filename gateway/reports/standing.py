@@ -7,10 +7,10 @@ from sqlalchemy import Connection, func, select
 from gateway.ledger.bypass import bypass_tokens
 from gateway.ledger.closes import Close
 from gateway.ledger.corrections import Correction, load_corrections
-from gateway.ledger.grid import SLICE_US, ceil_to
-from gateway.ledger.schema import journal_damage
+from gateway.ledger.grid import DAY_US, SLICE_US, ceil_to
+from gateway.ledger.schema import boots, journal_damage
 from gateway.ledger.watermarks import first_open_us
-from gateway.reports.period import Period
+from gateway.reports.period import END_US, Period
 from gateway.reports.totals import Totals
 from policies.money import format_usd
 
@@ -32,6 +32,7 @@ def standing(totals: Totals, period: Period, *, of_fleet: bool) -> dict[str, Any
     found: dict[str, Any] = {
         "settled_until": None if settled_until_us is None else period.iso(settled_until_us),
         "provisional": open_from_us is not None and open_from_us < period.until_us,
+        "frozen": period.until_us <= totals.closed_until_us,
         "closed": None if close is None else _closed(close, period, of_fleet),
         "warnings": [],
     }
@@ -44,7 +45,7 @@ def standing(totals: Totals, period: Period, *, of_fleet: bool) -> dict[str, Any
         ]
         corrections = load_corrections(connection, period.since_us, period.until_us)
         found["price_corrections"] = [describe_correction(one, period) for one in corrections]
-        found["warnings"] = list(close.warnings) if close else damage_warnings(connection)
+        found["warnings"] = list(close.warnings) if close else damage_warnings(connection, period)
     return found
 
 
@@ -66,8 +67,14 @@ def describe_correction(correction: Correction, period: Period) -> dict[str, Any
     }
 
 
-def damage_warnings(connection: Connection) -> list[str]:
-    places, size_bytes = connection.execute(select(func.count(), func.sum(journal_damage.c.size_bytes))).one()
+def damage_warnings(connection: Connection, period: Period) -> list[str]:
+    """Of the gateways that may have run in the period. Damage can hide a gateway's last heartbeats."""
+    began = func.coalesce(boots.c.first_beat_us, 0) < period.until_us
+    lasted = func.coalesce(boots.c.last_beat_us + DAY_US, END_US) >= period.since_us
+    found = select(func.count(), func.sum(journal_damage.c.size_bytes)).join_from(
+        journal_damage, boots, journal_damage.c.boot == boots.c.number
+    )
+    places, size_bytes = connection.execute(found.where(began, lasted)).one()
     if not places:
         return []
     return [
@@ -77,7 +84,11 @@ def damage_warnings(connection: Connection) -> list[str]:
 
 
 def _closed(close: Close, period: Period, of_fleet: bool) -> dict[str, Any]:
-    found = {"month": close.month, "time": period.iso(close.closed_us, "seconds")}
+    found = {
+        "month": close.month,
+        "time": period.iso(close.closed_us, "seconds"),
+        "overhead_rule": close.overhead_rule,
+    }
     if not of_fleet:
         return found
     return {

@@ -28,7 +28,7 @@ def statement(data_dir: Path, question: Question, *, refresh: bool = True) -> st
     has_centres = any(row.get("cost_centre") for each in reports for row in each["rows"])
     others = [each for each in reports[1:] if has_centres or each["by"] != "cost_centre"]
     sections = [
-        summary_section(report, is_respread=question.spread.overrides_close),
+        summary_section(report),
         change_section(report),
         days_section(daily),
         *breakdown_sections([report, *others]),

@@ -31,8 +31,8 @@ _CAUSES = {
         "The hardware was busier, so the same work bore less of the rent",
     ),
     "corrections": _Cause(
-        "Invoice differences and adjustments for closed months came to more",
-        "Invoice differences and adjustments for closed months came to less",
+        "Invoice differences, adjustments for closed months or a new rule for overhead added to it",
+        "Invoice differences, adjustments for closed months or a new rule for overhead took from it",
     ),
 }
 

@@ -36,10 +36,11 @@ _TERMS = (
 _FLEET_TERMS = (("Recovery ratio", "Fares over rent: how much of what was paid for did useful work."),)
 
 
-def summary_section(report: Data, *, is_respread: bool) -> page.Html:
-    """`is_respread` says that an overhead rule was asked for, in place of a closed month's own."""
+def summary_section(report: Data) -> page.Html:
+    closed = report["closed"]
+    is_respread = closed is not None and closed["overhead_rule"] != report["overhead_rule"]
     of_fleet = report["tenant"] is None
-    is_final = report["closed"] is not None and (of_fleet or not is_respread)
+    is_final = closed is not None and (of_fleet or not is_respread)
     is_running = report["provisional"] or report["forecast"] is not None
     title = "Total cost" if of_fleet else "Amount due"
     return page.section(
@@ -62,11 +63,14 @@ def _standing(report: Data, is_respread: bool) -> Iterator[str]:
     if (closed := report["closed"]) is None:
         if report["provisional"]:
             yield f"Costs are settled until {moment_name(report['settled_until'])}."
-        yield "A month becomes final when it is closed against its invoice."
+        if report["frozen"]:
+            yield "This period is frozen by the close of a month, and will not change."
+        else:
+            yield "A month becomes final when it is closed against its invoice."
         return
     closing = f"The month was closed on {day_name(datetime.fromisoformat(closed['time']))}"
     if is_respread:
-        yield f"{closing}. The rule for overhead was chosen for this statement, and may not be the close's."
+        yield f"{closing}. The rule for overhead was chosen for this statement, and is not the close's."
     else:
         yield f"{closing}, and will not change."
     if "invoice_usd" in closed and (metered_nano := nano(closed["metered_rent_usd"])):

@@ -1,6 +1,7 @@
 """Adding up a period: the longest stored spans that fit, and single slices and requests at its edges."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import islice
 
 from sqlalchemy import Connection, bindparam, func, select
@@ -14,6 +15,7 @@ from gateway.ledger.schema import accounts, boots, requests, rollups
 from gateway.ledger.slices import post_between
 from gateway.ledger.usage import group_requests, post_usage
 from gateway.ledger.watermarks import PRUNED, load_watermark
+from gateway.reports.period import END_US, Period
 
 Place = tuple[str, int, str]  # backend, account number, and the tag's value
 
@@ -44,16 +46,30 @@ class Totals:
         ).one()
         self._edges: dict[tuple[int, int], Postings] = {}
 
-    def boundary_us(self, time_us: int) -> int:
-        """The latest time up to this one at which the totals can be cut."""
-        has_slices = time_us >= max(self.closed_until_us, self.pruned_until_us)
-        return floor_to(time_us, SLICE_US if has_slices else ROLLUP_US)
+    def on_boundaries(self, period: Period) -> Period:
+        """Each end moves back to the latest time at which the totals can be cut."""
+        has_slices_from_us = max(self.closed_until_us, self.pruned_until_us)
+        since_us, until_us = (
+            time_us
+            if time_us == END_US
+            else floor_to(time_us, SLICE_US if time_us >= has_slices_from_us else ROLLUP_US)
+            for time_us in (period.since_us, period.until_us)
+        )
+        return replace(period, since_us=since_us, until_us=until_us)
 
-    def between(self, since_us: int, until_us: int, tag: str = NO_TAG) -> dict[Place, Figures]:
+    def between(
+        self, since_us: int, until_us: int, tag: str = NO_TAG, tenant: str | None = None
+    ) -> dict[Place, Figures]:
         """Both times are boundaries. With a tag, only requests that have it count, by payer and value."""
         found: dict[Place, Figures] = {}
-        for place, figures in self._parts(since_us, until_us, tag):
-            found[place] = found[place].plus(figures) if place in found else figures
+        own = (
+            None
+            if tenant is None
+            else {n for n, account in self.accounts.items() if account.tenant == tenant}
+        )
+        for place, figures in self._parts(since_us, until_us, tag, own):
+            if own is None or place[1] in own:
+                found[place] = found[place].plus(figures) if place in found else figures
         return found
 
     def next_activity_us(self, since_us: int) -> int | None:
@@ -72,7 +88,10 @@ class Totals:
             names.append(name)
         return names[1:]
 
-    def _parts(self, since_us: int, until_us: int, tag: str) -> Iterator[tuple[Place, Figures]]:
+    def _parts(
+        self, since_us: int, until_us: int, tag: str, own: set[int] | None
+    ) -> Iterator[tuple[Place, Figures]]:
+        sums = _SUMS if own is None else _SUMS.where(_ROW.account.in_(own))
         window = {"span": INSTANT_US, "name": tag, "start": since_us, "end": until_us}
         for backend, account, value, *stored, time_us in self.connection.execute(_ROWS, window):
             figures = Figures(*stored)
@@ -85,7 +104,7 @@ class Totals:
                 yield from ((key[2:], figures) for key, figures in edge if key[0] == tag)
             else:
                 window = {"span": span_us, "name": tag, "start": start_us, "end": end_us}
-                for row in self.connection.execute(_SUMS, window):
+                for row in self.connection.execute(sums, window):
                     yield row[:3], Figures(*map(int, row[3:]))
 
     def _edge(self, start_us: int, end_us: int) -> Postings:

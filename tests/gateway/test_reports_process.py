@@ -3,6 +3,7 @@ import os
 
 import pytest
 
+from gateway.api.turns import Turns
 from gateway.reports_process import ReportReader
 from policies.errors import FareboxError, InputError
 
@@ -32,3 +33,16 @@ async def test_a_child_that_dies_or_is_abandoned_is_replaced(reader):
     abandoned.cancel()
     await asyncio.wait([abandoned])
     assert await reader.call("os:getpid") != child
+
+
+async def test_a_tenant_with_many_reads_holds_up_neither_another_nor_the_operator():
+    turns, order = Turns(), []
+
+    async def read(tenant):
+        async with turns.taken(tenant):
+            order.append(tenant)
+            await asyncio.sleep(0)
+
+    results = await asyncio.gather(*map(read, ["greedy"] * 9 + ["modest", None]), return_exceptions=True)
+    assert order[:4] == ["greedy", None, "modest", "greedy"]
+    assert [result.status for result in results if result] == [429]

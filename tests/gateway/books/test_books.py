@@ -250,3 +250,43 @@ def test_nothing_is_dropped_from_under_a_running_request_nor_a_tariff_that_is_in
         assert drop_requests(tmp_path, Period(until_us=NOW_US), dry_run=False)["requests"] == 2
         assert count(tmp_path, "tariffs") == 2
         assert all(explain_request(tmp_path, row["id"])["fare"] for row in rows(tmp_path))
+
+
+def test_a_new_rule_for_overhead_is_not_blamed_on_utilisation(tmp_path):
+    served = [request(n, attempt(END - 500 + 1000 * n, 100)) for n in range(2)]
+    stopped(tmp_path, beat(END - 1000), *served, beat(END + 1000))
+    close(tmp_path, METERED, spread=Spread("usage"))
+    change = spend_report(tmp_path, period=DECEMBER, tenant="search", now_us=at(3 * END))["change"]
+    assert (change["previous_usd"], change["corrections_usd"]) == ("1.000000000", "-0.900000000")
+    assert change["total_usd"] == change["corrections_usd"]
+
+
+@pytest.mark.parametrize("zone", ["Europe/Berlin", "America/New_York"])
+def test_a_change_of_zone_after_a_close_counts_no_hour_twice_and_loses_none(tmp_path, zone):
+    stopped(tmp_path, beat(END - 2 * HOUR), beat(END + 6 * HOUR))
+    close(tmp_path, 2 * HOUR * MILLI + 5)
+    november, december = (parse_period(month=month, default_tz=zone) for month in ("2026-11", "2026-12"))
+    assert costs(tmp_path, period=november) == {"idle": 2 * HOUR * MILLI, "invoice_difference": 5}
+    assert costs(tmp_path, period=december) == {"idle": 6 * HOUR * MILLI}
+    assert close(tmp_path, 6 * HOUR * MILLI, december, now_us=at(3 * END))["difference_share"] == 0
+
+
+def test_naming_the_closes_rule_takes_its_shares_and_naming_another_says_so(ledger):
+    close(ledger, spread=Spread("shares", {"search": 1}))
+    final = spend_report(ledger, period=NOVEMBER)
+    assert (
+        spend_report(ledger, period=NOVEMBER, spread=Spread("shares", {"ads": 1}, overrides_close=True))
+        == final
+    )
+    other = spend_report(ledger, period=NOVEMBER, spread=Spread("usage", overrides_close=True))
+    assert "not the final ones" in other["warnings"][0]
+
+
+def test_a_correction_cannot_swap_the_kind_of_price_by_a_slip(ledger):
+    with pytest.raises(InputError, match="billed by the hour"):
+        reprice(ledger, NOVEMBER, parse_price(None, "input=1,output=4"))
+
+
+def test_a_correction_reaches_time_under_a_running_request(tmp_path):
+    with closing(running(tmp_path, beat(0), started(request(1, attempt(1, 900))), beat(100))):
+        assert reprice(tmp_path, Period(at(50)))["after_usd"] == "0.100000000"

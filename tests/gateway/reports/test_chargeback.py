@@ -1,22 +1,40 @@
 """Groupings, overhead, cents, the change from last period, and the forecast."""
 
 from collections import Counter
+from contextlib import closing
 from datetime import UTC, datetime
 from decimal import Decimal
 from itertools import pairwise
 from random import Random
+from unittest import mock
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gateway.ledger.facts import BackendBeat, Heartbeat
+from gateway.ledger.upkeep import Upkeep
 from gateway.overhead import Spread
 from gateway.reports import GROUPINGS, Period, parse_period, spend_report
 from gateway.reports.change import previous_period
 from gateway.reports.spend import Question, spend_reports
+from gateway.tenants import tag_cap
+from gateway.tenants.tag_cap import TagCap
 from policies.errors import InputError
-from tests.gateway.ledger.facts_kit import MILLI, RATE, at, attempt, beat, costs, nano, request, stopped
+from tests.gateway.ledger.facts_kit import (
+    MILLI,
+    RATE,
+    at,
+    attempt,
+    beat,
+    costs,
+    nano,
+    request,
+    rows,
+    running,
+    started,
+    stopped,
+)
 
 HOUR = 3600
 DAY = 24 * HOUR
@@ -103,7 +121,10 @@ def test_every_grouping_gives_one_total_and_one_figure_for_each_key(varied, zone
         )
         billed = [*(row["billed_usd"] for row in report["rows"]), *report["billed_overhead_usd"].values()]
         assert sum(map(cents, billed)) == cents(reports[0]["billed_total_usd"])
-        assert all(abs(nano(row["billed_usd"]) - nano(row["cost_usd"])) < 10**7 for row in report["rows"])
+        payers = 4 if report["by"] == "cost_centre" else 1  # each is rounded by itself
+        assert all(
+            abs(nano(row["billed_usd"]) - nano(row["cost_usd"])) < payers * 10**7 for row in report["rows"]
+        )
         for key in report["by"].split(","):
             sums = Counter()
             for row in report["rows"]:
@@ -255,7 +276,7 @@ def test_the_same_work_with_more_rent_to_bear_is_utilisation(tmp_path):
     ],
 )
 def test_the_previous_period_is_as_many_months_or_days(asked, since, until):
-    previous = previous_period(parse_period(**asked, tz="America/Los_Angeles"), None)
+    previous = previous_period(parse_period(**asked, tz="America/Los_Angeles"), (), None)
     assert (previous.iso(previous.since_us), previous.iso(previous.until_us)) == (since, until)
 
 
@@ -271,3 +292,38 @@ def test_a_running_month_is_forecast_at_the_latest_rate_and_compared_like_for_li
     assert spend_report(tmp_path, now_us=at(10 * DAY))["forecast"] == report["forecast"]
     later_us = int(datetime(2026, 12, 5, tzinfo=UTC).timestamp() * 1e6)
     assert spend_report(tmp_path, period=NOVEMBER, now_us=later_us)["forecast"] is None
+
+
+def test_a_forecast_is_right_while_settlement_runs_behind(tmp_path):
+    with closing(running(tmp_path, beat(0), started(request(1, attempt(10, 500))), beat(40))):
+        Upkeep(tmp_path).store(10)
+        Upkeep(tmp_path).settle(10, now=True)
+        ahead = spend_report(tmp_path, refresh=False, now_us=at(40))["forecast"]
+    assert (nano(ahead["so_far_usd"]), nano(ahead["usd"])) == (10 * MILLI, 30 * DAY * MILLI)
+
+
+def test_a_cost_centres_cents_are_its_tenants(tmp_path):
+    served = [
+        request(n, attempt(10 * n, seconds), tenant=tenant, cost_centre=centre)
+        for n, (tenant, centre, seconds) in enumerate([("a", "x", 3.5), ("b", "x", 3.5), ("c", "y", 4)])
+    ]
+    stopped(tmp_path, beat(0), *served, beat(31))
+    for by, paying in (("tenant", "c"), ("cost_centre", "y")):
+        found = spend_report(tmp_path, by=by)["rows"]
+        assert [row[by] for row in found if cents(row["billed_usd"])] == [paying]
+
+
+def test_a_period_that_ends_far_ahead_has_no_previous_one(varied):
+    assert spend_report(varied, period=parse_period(since="2026-01-01", until="4999-12-31"))["change"] is None
+
+
+def test_values_over_the_cap_are_counted_together_and_stay_in_their_rows(tmp_path):
+    cap, served = TagCap(), []
+    with mock.patch.multiple(tag_cap, MAX_VALUES=2, MAX_NAMES=1):
+        for n, (user, time) in enumerate(zip("uvwxux", (0, 1, 2, 3, 4, DAY), strict=True)):
+            served.append(request(n, attempt(n, 1), tags=(("user", user), ("zone", "z"))))
+            served[-1].counted_tags = cap.counted_instead("search", served[-1].tags, at(time))
+    stopped(tmp_path, beat(0), *served, beat(6))
+    assert costs(tmp_path, by="user") == {"u": 2 * MILLI, "v": MILLI, "(other)": 2 * MILLI, "x": MILLI}
+    assert costs(tmp_path, by="tag:zone") == {None: 6 * MILLI}
+    assert rows(tmp_path)[2]["tags"] == {"user": "w", "zone": "z"}

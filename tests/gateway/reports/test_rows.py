@@ -50,3 +50,11 @@ def test_filters_and_zone(ledger):
 def test_a_bad_page_is_the_users_error(ledger, options):
     with pytest.raises(InputError):
         request_page(ledger, **options)
+
+
+def test_a_page_searches_only_so_far_and_the_next_goes_on(tmp_path, monkeypatch):
+    monkeypatch.setattr("gateway.reports.rows._MAX_ROWS_TO_SEARCH", 3)
+    stopped(tmp_path, *(request(n, attempt(n, 1), model="rare" if n == 1 else "usual") for n in range(6)))
+    first = request_page(tmp_path, only=RowFilter(model="rare"))
+    second = request_page(tmp_path, only=RowFilter(model="rare"), cursor=first["next"])
+    assert (first["rows"], len(second["rows"]), second["next"]) == ([], 1, None)

@@ -117,7 +117,7 @@ def test_a_tenant_owes_what_the_fleets_statement_says_and_learns_nothing_of_othe
 
 def test_the_change_is_explained_by_causes_that_add_up(own):
     steps = own.amounts("Why it went up")
-    assert (steps["Before"], steps["Volume"], steps["Price"]) == (100, 100, 50)
+    assert (steps["Before"], steps["Volume"], steps["Price"], steps["Corrections"]) == (100, 1000, 50, 906)
     assert steps.pop("Now") == sum(steps.values())
     assert "More tokens were used: 20.0K against 10.0K (+100.0%)" in own.texts
 
