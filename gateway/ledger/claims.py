@@ -96,6 +96,12 @@ def delete_claims(connection: Connection, backend: str, start_us: int, end_us: i
     connection.execute(delete(claim_blocks).where(_BLOCK.backend == backend, within))
 
 
+def first_claimed_minute_us(connection: Connection, backend: str, start_us: int, end_us: int) -> int | None:
+    window = {"backend": backend, "start": start_us, "end": end_us, "minute": floor_to(start_us, MINUTE_US)}
+    minute_us: int | None = connection.scalar(_FIRST_MINUTE, window)
+    return minute_us
+
+
 def load_claims(
     connection: Connection, backend: str, start_us: int, end_us: int, enough: int
 ) -> tuple[list[Claim], int]:
@@ -104,7 +110,7 @@ def load_claims(
     That is the end of the first minute with any, or sooner once there are `enough`, and at least one slice.
     """
     window = {"backend": backend, "start": start_us, "end": end_us}
-    minute_us = connection.scalar(_FIRST_MINUTE, {**window, "minute": floor_to(start_us, MINUTE_US)})
+    minute_us = first_claimed_minute_us(connection, backend, start_us, end_us)
     if minute_us is None:
         return [], end_us
     claims: list[Claim] = []

@@ -16,17 +16,18 @@ from functools import cached_property
 from sqlalchemy import Connection
 
 from gateway.ledger.boots import unclosed_boots
-from gateway.ledger.claims import claims_by_backend, load_claims
+from gateway.ledger.claims import claims_by_backend, first_claimed_minute_us, load_claims
 from gateway.ledger.fusing import settle_fused
 from gateway.ledger.grid import ROLLUP_US, SLICE_US, floor_to
 from gateway.ledger.open_requests import load_cut_short, oldest_open_us
 from gateway.ledger.settlement import Claim
-from gateway.ledger.slices import replace_slices
+from gateway.ledger.slices import replace_slices, replace_unused_rollups
 from gateway.ledger.unsettled import Stretch, mark_drafted, mark_settled, unsettled_stretches
 from gateway.ledger.usage import group_requests, number_accounts
 from gateway.ledger.watermarks import PRUNED, load_watermark
 
 CLAIMS_A_STEP = 4_000
+UNUSED_ROLLUPS_A_STEP = 384
 SHARES_A_STEP = 40_000  # a claim has one in each slice that it touches
 
 
@@ -74,10 +75,17 @@ class _Settler:
 
     def _step(self, backend: str, open_claims: list[Claim], start_us: int, end_us: int) -> int:
         rollup_us = floor_to(start_us, ROLLUP_US)
-        end_us = min(end_us, rollup_us + ROLLUP_US)
         if rollup_us < self._pruned_us:
             settle_fused(self._connection, backend, rollup_us)
-            return end_us
+            return min(end_us, rollup_us + ROLLUP_US)
+        if start_us == rollup_us and end_us >= start_us + ROLLUP_US and not open_claims:
+            reach_us = min(end_us, start_us + UNUSED_ROLLUPS_A_STEP * ROLLUP_US)
+            claimed_us = first_claimed_minute_us(self._connection, backend, start_us, reach_us)
+            unused_until_us = floor_to(reach_us if claimed_us is None else claimed_us, ROLLUP_US)
+            if unused_until_us > start_us:
+                replace_unused_rollups(self._connection, backend, start_us, unused_until_us)
+                return unused_until_us
+        end_us = min(end_us, rollup_us + ROLLUP_US)
         claims, end_us = load_claims(self._connection, backend, start_us, end_us, CLAIMS_A_STEP)
         return replace_slices(
             self._connection, backend, claims + open_claims, start_us, end_us, SHARES_A_STEP

@@ -1,5 +1,6 @@
 """Storing settled slices. Each row remembers what it added to the totals, so a new one can take its place."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -27,7 +28,9 @@ _LAST_BEFORE = (
     .order_by(slices.c.start_us.desc())
     .limit(1)
 )
-_STORED = select(slices.c.totals, slices.c.request_costs).where(_OF_BACKEND, _STARTS_WITHIN)
+_STORED = select(slices.c.start_us, slices.c.totals, slices.c.request_costs).where(
+    _OF_BACKEND, _STARTS_WITHIN
+)
 _TOTALS = select(slices.c.start_us, slices.c.end_us, slices.c.totals).where(_OF_BACKEND, _STARTS_WITHIN)
 _FIRST = select(func.min(slices.c.start_us)).where(_OF_BACKEND, slices.c.start_us >= bindparam("start"))
 _NEXT_BACKEND = select(func.min(slices.c.backend)).where(slices.c.backend > bindparam("name"))
@@ -46,12 +49,12 @@ class _Changes:
     def __init__(self, backend: str) -> None:
         self._backend = backend
         self._rows: list[tuple[object, ...]] = []
-        self._sums = EntrySums()
+        self._sums: defaultdict[int, EntrySums] = defaultdict(EntrySums)  # by rollup
         self._costs: dict[int, int] = {}
 
     def add(self, settled: Settled) -> None:
         entries = entries_of(settled)
-        self._sums.add(entries)
+        self._sums[floor_to(settled.start_us, ROLLUP_US)].add(entries)
         encoded_costs = None
         if settled.claims:
             costs: dict[int, int] = {}
@@ -65,15 +68,17 @@ class _Changes:
             self._costs.update(costs)
         self._rows.append((self._backend, *settled[:2], msgspec.msgpack.encode(entries), encoded_costs))
 
-    def take_back(self, totals: bytes, costs: bytes | None) -> None:
-        self._sums.add(_decode_entries(totals), -1)
-        for key, cost_nano in _decode_costs(costs).items() if costs else ():
-            self._costs[key] = self._costs.get(key, 0) - cost_nano
-
-    def store(self, connection: Connection, rollup_us: int) -> None:
+    def replace_between(self, connection: Connection, start_us: int, end_us: int) -> None:
+        window = {"name": self._backend, "start": start_us, "end": end_us}
+        for slice_us, totals, costs in connection.execute(_STORED, window):
+            self._sums[floor_to(slice_us, ROLLUP_US)].add(_decode_entries(totals), -1)
+            for key, cost_nano in _decode_costs(costs).items() if costs else ():
+                self._costs[key] = self._costs.get(key, 0) - cost_nano
+        delete_slices(connection, self._backend, start_us, end_us)
         bulk.insert(connection, slices, self._rows)
         postings = Postings()
-        self._sums.post(postings, rollup_us, self._backend)
+        for rollup_us, sums in self._sums.items():
+            sums.post(postings, rollup_us, self._backend)
         postings.store(connection)
         bulk.insert_or_add(connection, request_costs, [item for item in self._costs.items() if item[1]])
 
@@ -108,12 +113,16 @@ def replace_slices(
     if done_us < high_us:
         changes.add(settle_unused(spans, done_us, high_us))
 
-    window = {"name": backend, "start": low_us, "end": high_us}
-    for totals, costs in connection.execute(_STORED, window):
-        changes.take_back(totals, costs)
-    delete_slices(connection, backend, low_us, high_us)
-    changes.store(connection, rollup_us)
+    changes.replace_between(connection, low_us, high_us)
     return end_us
+
+
+def replace_unused_rollups(connection: Connection, backend: str, start_us: int, end_us: int) -> None:
+    """Settle whole rollups in which nothing ran, as after a long gap, with one set of queries."""
+    spans, changes = load_rent(connection, backend, start_us, end_us), _Changes(backend)
+    for rollup_us in range(start_us, end_us, ROLLUP_US):
+        changes.add(settle_unused(spans, rollup_us, rollup_us + ROLLUP_US))
+    changes.replace_between(connection, start_us, end_us)
 
 
 def post_between(connection: Connection, postings: Postings, start_us: int, end_us: int) -> None:
@@ -146,7 +155,7 @@ def first_slice_us(connection: Connection, backend: str, since_us: int) -> int |
 
 def stored_entries(connection: Connection, backend: str, start_us: int, end_us: int) -> list[Entry]:
     rows = connection.execute(_STORED, {"name": backend, "start": start_us, "end": end_us})
-    return [entry for totals, _ in rows for entry in _decode_entries(totals)]
+    return [entry for _, totals, _ in rows for entry in _decode_entries(totals)]
 
 
 def delete_slices(connection: Connection, backend: str, start_us: int, end_us: int) -> None:
