@@ -1,5 +1,6 @@
 """The `farebox` command: the list of commands, and how their errors reach the terminal."""
 
+import gc
 import importlib
 import io
 import os
@@ -38,6 +39,7 @@ def _root() -> None:
 
 
 def main() -> None:
+    gc.set_threshold(100_000)  # imports and reports make many objects and few cycles
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a name that the locale cannot print
     try:

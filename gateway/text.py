@@ -8,6 +8,7 @@ from typing import TextIO
 
 NUMBER = re.compile(r"-?\$?\d[\d,]*(\.\d+)?%?")
 _FORMULA_STARTS = ("=", "+", "-", "@")
+_AS_THEY_ARE = frozenset({int, float, type(None)})
 
 
 def printable(text: str) -> str:
@@ -21,10 +22,14 @@ def write_csv(file: TextIO, columns: Sequence[str], rows: Iterable[Mapping[str, 
     """Write the named keys of each row. A missing or null value is an empty cell."""
     writer = csv.writer(file, lineterminator="\n")
     writer.writerow(columns)
-    writer.writerows([_csv_cell(row.get(column)) for column in columns] for row in rows)
+    for row in rows:
+        cells = map(row.get, columns)
+        writer.writerow([cell if type(cell) in _AS_THEY_ARE else _csv_cell(cell) for cell in cells])
 
 
 def _csv_cell(value: object) -> object:
+    if type(value) is str and value[:1].isalnum() and value.isprintable():
+        return value
     if isinstance(value, bool):
         return "true" if value else "false"
     if isinstance(value, dict):

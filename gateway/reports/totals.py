@@ -128,6 +128,9 @@ def _cover(since_us: int, until_us: int, spans: Sequence[int]) -> Iterator[tuple
         return
     start_us = min(ceil_to(since_us, spans[0]), until_us)
     end_us = max(floor_to(until_us, spans[0]), start_us)
+    if start_us == end_us and len(spans) > 1:  # in one piece, so that it takes one query
+        yield from _cover(since_us, until_us, spans[1:])
+        return
     yield from _cover(since_us, start_us, spans[1:])
     if start_us < end_us:
         yield spans[0], start_us, end_us

@@ -27,12 +27,10 @@ _REPORTS = (
 
 def time_commands(folder: Path, month: Period) -> Table:
     """The folder holds the ledger in `farebox-data`."""
-    first_day, second_day = (f"--since {month.month}-01 --until {month.month}-0{day}" for day in (2, 3))
     commands = [
         ("--help", _RUNS),
         *((f"{report} --month {month.month}", _RUNS) for report in _REPORTS),
-        (f"requests --format csv {first_day}", 1),
-        (f"requests --format csv {second_day}", 1),
+        *((f"requests --format csv --limit {rows} --month {month.month}", 1) for rows in (10_000, 300_000)),
     ]
     rows: list[tuple[object, ...]] = []
     for command, runs in commands:
