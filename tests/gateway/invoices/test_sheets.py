@@ -90,7 +90,7 @@ def test_the_total_is_exact_and_counts_nothing_twice(read, content, usd):
     [
         ("", ":1: the file is empty"),
         ("backend,amount\n", ":1: no row below this header has an amount"),
-        (gzip.compress(CLEAN.encode()), ":1: this is not UTF-8 or UTF-16 text; unpack it"),
+        (gzip.compress(CLEAN.encode(), mtime=0), ":1: this is not UTF-8 or UTF-16 text; unpack it"),
         ('{"amount": 5}', ":1: this is JSON"),
         ("tpu-a,100\ngpu-a,200", ":1: none of the columns .* add a header"),
         ("item,hours,price\na,720,5.4", ":1: none of the columns .*--amount-column"),
