@@ -5,13 +5,18 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import time
+from contextlib import closing
+from functools import cache
 from pathlib import Path
 
 import anthropic
 import httpx
 import openai
 import yaml
+
+from gateway.ledger.database import Database
 
 MODEL = "simulated"
 HELLO = [{"role": "user", "content": "Say hello."}]
@@ -56,6 +61,15 @@ def farebox(*arguments, cwd=None, env=None):
     )
 
 
+@cache
+def empty_ledger():
+    """Migrating a new database for every gateway would slow the suite."""
+    with tempfile.TemporaryDirectory() as folder:
+        with closing(Database(Path(folder))) as database:
+            database.migrate()
+        return database.path.read_bytes()
+
+
 class Gateway:
     def __init__(self, folder: Path, **config):
         self.folder = folder
@@ -82,6 +96,10 @@ class Gateway:
         eventually(lambda: len(self.logged("config_reloaded")) > before)
 
     def start(self, *flags, **popen_options):
+        if not (data_dir := self.folder / "farebox-data").exists() and not flags:
+            data_dir.mkdir(0o700)
+            (data_dir / "ledger.db").touch(0o600)
+            (data_dir / "ledger.db").write_bytes(empty_ledger())
         with (self.folder / "log").open("a") as log:
             command = [sys.executable, "-m", "farebox", "serve", *flags]
             self.process = subprocess.Popen(
