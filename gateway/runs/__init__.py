@@ -1,0 +1,1 @@
+"""Runs and captures: the files that shadowing and replay write, and that replay and comparison read."""
