@@ -49,6 +49,12 @@ HARDWARE: Mapping[str, Hardware] = {
 }
 
 
+def catalog_name(written: str) -> str:
+    """Benchmarks call a TPU `v6e`. A name that the catalog lacks is only put in lower case."""
+    name = "-".join(written.casefold().split())
+    return f"tpu-{name}" if f"tpu-{name}" in HARDWARE else name
+
+
 def find_hardware(name: str) -> Hardware:
     hardware = HARDWARE.get(name.casefold())
     if hardware is None:

@@ -12,7 +12,7 @@ from gateway.config.section import Section
 from gateway.config.values import Coefficient, Count, resolve_path
 from policies.profile import Profile
 
-_FILE_VERSION = 1
+FILE_VERSION = 1
 _FILE_SUFFIXES = (".yaml", ".yml", ".json")
 
 
@@ -66,9 +66,12 @@ def _over_prior(fields: ProfileFields, prior: Profile) -> Profile:
 
 def _read_file(path: Path) -> ProfileFields:
     document = Document(path)
-    if document.data.pop("version", str(_FILE_VERSION)) != str(_FILE_VERSION):
-        message = f"this release reads only version {_FILE_VERSION}; upgrade Farebox to use a newer profile"
+    if document.data.pop("version", str(FILE_VERSION)) != str(FILE_VERSION):
+        message = f"this release reads only version {FILE_VERSION}; upgrade Farebox to use a newer profile"
         raise document.error([Problem(("version",), message)])
+    # What `farebox profile` says of its fit is for people, so no version of it can stop a gateway.
+    if not isinstance(document.data.pop("fit", {}), dict):
+        raise document.error([Problem(("fit",), "must be the set of entries that `farebox profile` wrote")])
     fields, problems = validate(ProfileFields, document, outline_of(ProfileFields))
     if fields is None or problems:
         raise document.error(problems)

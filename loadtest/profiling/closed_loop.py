@@ -1,0 +1,109 @@
+"""Benchmark runs as timings, and the limits that they imply.
+
+With C requests always in flight, of I tokens in and O out, one request's latency covers C requests' work and
+`max(O - 1 + ceil(I / chunk), C·I / chunk)` steps. Where KV space holds only some of the C, it covers more steps.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from loadtest.profiling.benchmarks import Run
+from loadtest.profiling.fitting import relative_rows, solve
+from loadtest.profiling.measurement import USUAL_CHUNK_TOKENS, Limit, Limits, Load, Measurement, Timing, Work
+from policies.errors import InputError
+
+_FEWEST_RUNS = 3
+_FEWEST_RUNS_TO_INFER = 10
+_CHUNK_SIZES = (512, 1024, 2048, 4096, 8192, 16_384)
+_KV_SIZES_TRIED = 60
+# An inferred limit must cut the error to this share, and by more than noise.
+_CLEARLY_BETTER, _NOISE = 0.75, 0.002
+
+
+def measure_runs(runs: Sequence[Run], given: Limits, source: str, note: Callable[[str], None]) -> Measurement:
+    """`runs` are of one setup."""
+    setup = runs[0].setup
+    within_limit = [run for run in runs if run.load.concurrency <= (given.max_seqs.value or math.inf)]
+    limits = _infer_limits(within_limit, given) if len(within_limit) >= _FEWEST_RUNS_TO_INFER else given
+    # A queue brings preemptions, whose recomputed tokens no table states.
+    unqueued = [run for run in within_limit if not queues(run.load, limits.kv_tokens.value)]
+    if queued := len(runs) - len(unqueued):
+        note(f"left out {queued:,} run(s) that queued, for KV space or at the sequence limit")
+    if (sizes := len({run.load for run in unqueued})) < _FEWEST_RUNS:
+        raise InputError(
+            f"a fit needs runs of at least {_FEWEST_RUNS} sizes or concurrencies; there are {sizes}"
+        )
+    if all(run.load.output_tokens == 1 for run in unqueued):
+        raise InputError("every run has one output token, which says nothing of decoding; add longer runs")
+    timings = _timings(unqueued, limits.chunk_tokens.value, None)
+    chips = int(setup.chips) if setup.chips else None
+    return Measurement(
+        source, timings, limits, setup.model or None, setup.hardware or None, chips, setup.precision
+    )
+
+
+def queues(load: Load, kv_tokens: int | None) -> bool:
+    """A request for one token leaves as soon as it is prefilled, so it never fills the cache."""
+    return kv_tokens is not None and load.output_tokens > 1 and load.resident_tokens > kv_tokens
+
+
+def work_in_one_latency(load: Load, chunk_tokens: int | None, kv_tokens: int | None = None) -> Work:
+    requests, prompt, output = load
+    chunk_tokens = chunk_tokens or USUAL_CHUNK_TOKENS
+    waves = load.resident_tokens / kv_tokens if kv_tokens and queues(load, kv_tokens) else 1
+    steps = max((output - 1 + math.ceil(prompt / chunk_tokens)) * waves, requests * prompt / chunk_tokens)
+    decoded = requests * (output - 1)
+    return Work(steps, requests * prompt, decoded, decoded * (prompt + output / 2), requests * prompt**2 / 2)
+
+
+def _timings(runs: Sequence[Run], chunk_tokens: int | None, kv_tokens: int | None) -> list[Timing]:
+    # Repeats of one load are left out together, or each would vouch for the other.
+    numbers = {load: number for number, load in enumerate(dict.fromkeys(run.load for run in runs))}
+    return [
+        Timing(
+            numbers[load],
+            load,
+            work_in_one_latency(load, chunk_tokens, kv_tokens),
+            latency_s,
+            load.output_tokens - 1,
+        )
+        for _, load, latency_s, _ in runs
+    ]
+
+
+def _infer_limits(runs: Sequence[Run], given: Limits) -> Limits:
+    """The KV capacity and the chunk size that fit best, where they fit clearly better than no such limit."""
+    kv_tokens, chunk_tokens = given.kv_tokens.value, given.chunk_tokens.value
+    decoding = [run.load for run in runs if run.load.output_tokens > 1]
+    if kv_tokens is None and decoding:
+        residents = sorted(load.resident_tokens for load in decoding)
+        longest = max(load.input_tokens + load.output_tokens for load in decoding)
+        fewest = max(longest, residents[len(residents) // 3])
+        sizes = [int(float(f"{size:.3g}")) for size in np.geomspace(fewest, residents[-1], _KV_SIZES_TRIED)]
+        # Too small a chunk also adds steps to the largest runs, and must not pass for a queue.
+        chunks = [chunk_tokens] if chunk_tokens else [USUAL_CHUNK_TOKENS, _CHUNK_SIZES[-2]]
+        kv_tokens = _clearly_best(sizes, lambda size: min(_error(runs, chunk, size) for chunk in chunks))
+    if chunk_tokens is None:
+        unqueued = [run for run in runs if not queues(run.load, kv_tokens)]
+        if len(unqueued) >= _FEWEST_RUNS_TO_INFER:
+            chunk_tokens = _clearly_best(_CHUNK_SIZES, lambda size: _error(unqueued, size, None))
+    return given._replace(
+        kv_tokens=_inferred(given.kv_tokens, kv_tokens),
+        chunk_tokens=_inferred(given.chunk_tokens, chunk_tokens),
+    )
+
+
+def _inferred(given: Limit, value: int | None) -> Limit:
+    return given if given.value or value is None else Limit(value, "inferred")
+
+
+def _clearly_best(sizes: Sequence[int], error_with: Callable[[int | None], float]) -> int | None:
+    error, size = min((error_with(size), size) for size in sizes)
+    return size if error + _NOISE < _CLEARLY_BETTER * error_with(None) else None
+
+
+def _error(runs: Sequence[Run], chunk_tokens: int | None, kv_tokens: int | None) -> float:
+    rows = relative_rows(_timings(runs, chunk_tokens, kv_tokens))
+    return float(np.abs(rows @ solve(rows) - 1).mean())
