@@ -2,10 +2,12 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from random import Random
 from time import monotonic
+
+from msgspec.structs import replace
 
 from backends.backend import Backend, BackendSpec
 from backends.metrics import Scrape
@@ -27,6 +29,9 @@ _FIRST_PROBE_WAIT_S = 1.5
 class Fleet:
     def __init__(self, rent_changed: Callable[[], None], failed: Callable[[BaseException], None]) -> None:
         self.dispatcher = Dispatcher(RoutingSettings(), Random())
+        # Candidates have their own, which counts their load and learns their speed but holds nothing.
+        self.copy_dispatcher = Dispatcher(RoutingSettings(), Random())
+        self.candidates: dict[str, Replica] = {}  # the backends that take copies only
         self.held = HeldRequests(self.dispatcher, failed)
         self.profiles = LearnedProfiles()
         self.names: list[str] = []  # as configured
@@ -56,11 +61,13 @@ class Fleet:
             if backend not in wanted or not config.learn:
                 self.profiles.set_down(replica)
             if backend not in wanted:
-                self.dispatcher.set_state(replica, State.DRAINING)
+                self.dispatcher_of(replica).set_state(replica, State.DRAINING)
         for backend, entry in zip(wanted, config.backends, strict=True):
             self._enlist(backend, entry, config)
         self.names = [entry.name for entry in config.backends]
-        self.dispatcher.set_fleet(filter(_serves, self.backends), routing_settings(config))
+        names = config.candidate_names
+        self.candidates = {one.name: one for one in filter(_serves, self.backends) if one.name in names}
+        self._set_fleets(routing_settings(config))
         for backend in wanted:
             self._recall(backend)
             if backend.spec not in current and backend.scrape is not None:
@@ -84,18 +91,20 @@ class Fleet:
         await asyncio.gather(*watches, return_exceptions=True)
 
     def can_serve(self) -> bool:
-        return any(
-            _serves(replica) and backend.health.can_serve for replica, backend in self.backends.items()
-        )
+        return any(self.backends[replica].health.can_serve for replica in self._live())
+
+    def takes_copies(self, replica: Replica) -> bool:
+        return self.candidates.get(replica.name) is replica
+
+    def dispatcher_of(self, replica: Replica) -> Dispatcher:
+        return self.copy_dispatcher if self.takes_copies(replica) else self.dispatcher
 
     def by_name(self) -> list[tuple[Replica, Backend]]:
         """One entry a name. A backend that is draining after a change gives way to its successor."""
         return list({replica.name: (replica, backend) for replica, backend in self.backends.items()}.values())
 
     def unlisted_names(self) -> list[str]:
-        return [
-            replica.name for replica in self.backends if _serves(replica) and not replica.context_by_model
-        ]
+        return [replica.name for replica in self._live() if not replica.context_by_model]
 
     def beats(self) -> list[BackendBeat]:
         return [
@@ -115,7 +124,7 @@ class Fleet:
         log(level, "backend_state", backend=backend.spec.name, state=health.state, reason=health.reason)
         replica = self._replicas.get(backend)
         if replica is not None and _serves(replica):
-            self.dispatcher.set_state(replica, health.state)
+            self.dispatcher_of(replica).set_state(replica, health.state)
             self._recall(backend)
             self._rent_changed()
             self.held.release()
@@ -123,13 +132,20 @@ class Fleet:
     def models_changed(self, backend: Backend) -> None:
         if (replica := self._replicas.get(backend)) is not None:
             replica.context_by_model = backend.context_by_model()
-            self.dispatcher.set_fleet(filter(_serves, self.backends))
+            self._set_fleets(self.dispatcher.settings)
             self._recall(backend)
             self.held.release()
 
     def scraped(self, backend: Backend, scrape: Scrape) -> None:
         self._take_scrape(backend, scrape)
         self.held.release()
+
+    def _live(self) -> Iterator[Replica]:
+        return (replica for replica in self.backends if _serves(replica) and not self.takes_copies(replica))
+
+    def _set_fleets(self, settings: RoutingSettings) -> None:
+        self.dispatcher.set_fleet(self._live(), settings)
+        self.copy_dispatcher.set_fleet(self.candidates.values(), replace(settings, policy="least-requests"))
 
     def _take_scrape(self, backend: Backend, scrape: Scrape) -> None:
         replica = self._replicas.get(backend)

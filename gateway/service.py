@@ -14,11 +14,14 @@ from gateway.learning.keeper import Keeper
 from gateway.ledger.journal import Journal
 from gateway.ledger.writer import LedgerWriter
 from gateway.recorder import Recorder, now_us
+from gateway.recording.capturing import Capturer
+from gateway.recording.scribe import Scribe
 from gateway.relay.ending import gateway_failed
 from gateway.relay.estimate import Estimator
 from gateway.relay.leases import renew_lease
 from gateway.relay.path import Relay
 from gateway.reports_process import ReportReader
+from gateway.shadow.mirror import Mirror
 from gateway.telemetry.logs import configure_logs, log
 from gateway.telemetry.tally import Tally
 from gateway.tenants.admission import Admission
@@ -52,8 +55,19 @@ class Service:
         self.alerts = Alerts(config.data_dir)
         self.estimator = estimator = Estimator(self._counters)
         self.keeper = Keeper(config.data_dir, self.fleet.profiles, estimator.prompts, estimator.outputs)
+        self.scribe = Scribe(config.data_dir)
+        self.mirror = Mirror(self.fleet, self.recorder, self._counters, self.scribe)
+        self._capturer = Capturer(self.scribe, self.recorder.boot_id, self._salt_secret)
         self.relay = Relay(
-            config, self._directory(config), self.admission, self.fleet, estimator, self.recorder, self.tally
+            config,
+            self._directory(config),
+            self.admission,
+            self.fleet,
+            estimator,
+            self.recorder,
+            self.tally,
+            self.mirror,
+            self._capturer,
         )
 
     @property
@@ -83,6 +97,8 @@ class Service:
         self.writer.set_retention(config.retention)
         self._counters.configure(config.tokenizers)
         configure_logs(config.log_level)
+        await self.scribe.apply(self.mirror.configure(config) | self._capturer.configure(config))
+        await self.mirror.look_at_engines()
 
     def background_jobs(self) -> list[Coroutine[Any, Any, None]]:
         """Each runs until it is cancelled."""
@@ -93,6 +109,7 @@ class Service:
             self.admission.keep_counting(),
             self.alerts.keep_saving(),
             self.alerts.keep_sending(),
+            self.mirror.keep_looking_at_engines(),
         ]
 
     async def _keep_time(self) -> None:
@@ -103,6 +120,7 @@ class Service:
             for exchange in self.relay.exchanges:
                 exchange.check_time(now_s, timeouts)
                 renew_lease(exchange, self.admission, now_s)
+            self.mirror.check_time(now_s)
             self.fleet.drop_drained()
             if now_s - beat_s > _HEARTBEAT_INTERVAL_S - _SWEEP_INTERVAL_S / 2:
                 beat_s = now_s
@@ -130,6 +148,8 @@ class Service:
             await self.wait_until_idle(_LAST_BYTES_WAIT_S)
 
     async def close(self) -> None:
+        await self.mirror.close()
+        self.scribe.finish()
         self._heartbeat()
         await self.fleet.close()
         self._counters.close()
@@ -138,6 +158,7 @@ class Service:
         await self.alerts.save()
         await self.reader.close()
         await self.writer.stop()
+        await self.scribe.close()
 
     def fail(self, error: BaseException) -> None:
         """A background job has died. Stopping is better than serving without it and reporting healthy."""

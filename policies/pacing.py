@@ -58,7 +58,7 @@ def spare_backends(job: Job, replicas: Candidates, demand: Demand, now_s: float)
     waited = (now_s - job.arrived_s) / targets.first_token_s
     credit_s = inf  # how far ahead of the clock a backend's prefill may have run
     if job.tier == "flex":
-        credit_s, replicas = 0.0, _cheapest(job, replicas)
+        credit_s, replicas = 0.0, _cheapest(job, replicas) if job.tenant.flex_on_cheapest else replicas
     elif waited > _FLOOD_WAIT or demand.utilisation(now_s) > _OVERLOADED_UTILISATION:
         credit_s = targets.first_token_s
     pace = _STRICT_PACE if waited > _BACKLOG_WAIT or credit_s < inf else _LOOSE_PACE

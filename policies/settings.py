@@ -30,3 +30,4 @@ class TenantTerms(Struct, frozen=True):
     tier: Tier = "default"  # of a request that names none
     pinned_to: frozenset[str] | None = None
     allow_hosted: bool = False
+    flex_on_cheapest: bool = True  # otherwise its `flex` work takes spare capacity anywhere

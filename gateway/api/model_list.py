@@ -8,7 +8,7 @@ from fastapi import APIRouter, Request
 from gateway.dialects.errors import ApiError, quoted
 from gateway.relay.models import usable_models, usable_replicas
 from gateway.service import Service
-from gateway.tenants.directory import Tenant, presented_keys
+from gateway.tenants.directory import Tenant
 
 _LATEST_TIME_S = 2**33
 
@@ -18,7 +18,7 @@ def model_routes(service: Service) -> APIRouter:
     dispatcher = service.fleet.dispatcher
 
     def caller(request: Request) -> Tenant:
-        return service.relay.tenants.authenticate(presented_keys(request.scope["headers"])).tenant
+        return service.relay.tenants.authenticate(request.scope["headers"]).tenant
 
     def describe(name: str, models: tuple[str, ...], tenant: Tenant, request: Request) -> dict[str, Any]:
         model_of = usable_replicas(models, tenant, dispatcher)

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 
 from backends.catalog.profiles import PROFILES
+from gateway.config.copies import ShadowConfig
 from gateway.config.schema import BackendConfig, Config, TenantConfig
 
 _SMALL_LIMIT_BYTES = 1024
@@ -15,13 +16,15 @@ def config_warnings(config: Config) -> list[str]:
         warnings += [f"backend {backend.name}: {text}" for text in _backend_warnings(config, backend)]
     for tenant in config.tenants:
         warnings += [f"tenant {tenant.name}: {text}" for text in _tenant_warnings(config, tenant)]
+    for index, rule in enumerate(config.shadow):
+        warnings += [f"shadow[{index}]: {text}" for text in _shadow_warnings(config, rule)]
     return warnings
 
 
 def _may_use(config: Config, tenant: TenantConfig | None, backend: BackendConfig) -> bool:
     if tenant is not None and tenant.backends is not None and backend.name not in tenant.backends:
         return False
-    is_overflow = backend.billed_per_token and not all(each.billed_per_token for each in config.backends)
+    is_overflow = backend.billed_per_token and not all(each.billed_per_token for each in config.live_backends)
     return not is_overflow or (tenant is not None and tenant.allow_hosted)
 
 
@@ -42,7 +45,8 @@ def _general_warnings(config: Config) -> Iterator[str]:
 
 
 def _backend_warnings(config: Config, backend: BackendConfig) -> Iterator[str]:
-    if not any(_may_use(config, tenant, backend) for tenant in config.tenants or (None,)):
+    is_live = backend.name not in config.candidate_names
+    if is_live and not any(_may_use(config, tenant, backend) for tenant in config.tenants or (None,)):
         if backend.billed_per_token:
             yield "no tenant may use it; give `allow_hosted: true` to a tenant that is not pinned elsewhere"
         else:
@@ -65,8 +69,20 @@ def _backend_warnings(config: Config, backend: BackendConfig) -> Iterator[str]:
             )
 
 
+def _shadow_warnings(config: Config, rule: ShadowConfig) -> Iterator[str]:
+    candidate = next(backend for backend in config.backends if backend.name == rule.to)
+    covered = [tenant for tenant in config.tenants if rule.covers_tenant(tenant.name)]
+    barred = [tenant for tenant in covered or (None,) if not _may_use(config, tenant, candidate)]
+    if barred and (rule.tenant or len(barred) >= len(covered)):
+        names = ", ".join(tenant.name for tenant in barred if tenant) or "callers"
+        yield (
+            f"copies nothing of {names}, who may not use {rule.to}; a tenant that is pinned needs it in "
+            "its `backends`, and a backend billed per token needs `allow_hosted: true`"
+        )
+
+
 def _tenant_warnings(config: Config, tenant: TenantConfig) -> Iterator[str]:
-    if not any(_may_use(config, tenant, backend) for backend in config.backends):
+    if not any(_may_use(config, tenant, backend) for backend in config.live_backends):
         yield "is pinned only to backends billed per token; give it `allow_hosted: true`"
     if tenant.budget is None:
         return
@@ -75,5 +91,5 @@ def _tenant_warnings(config: Config, tenant: TenantConfig) -> Iterator[str]:
             yield "has a budget of zero; remove `budget` if it should have no limit"
     elif config.policy != "cost":
         yield f"`when_spent: flex` holds nothing back, because the policy {config.policy} has no tiers"
-    elif all(each.billed_per_token for each in config.backends if _may_use(config, tenant, each)):
+    elif all(each.billed_per_token for each in config.live_backends if _may_use(config, tenant, each)):
         yield "`when_spent: flex` holds nothing back, because all of its backends are billed per token"

@@ -109,6 +109,9 @@ def _model_warnings(config: Config, diagnoses: dict[str, Diagnosis]) -> list[str
         uses += [(f"rules[{index}]", model) for model in rule.when.model if model not in meant]
     for tenant in config.tenants:
         uses += [(f"tenant {tenant.name}", model) for model in tenant.models or () if model not in meant]
+    for index, shadow in enumerate(config.shadow):
+        named = [model for model in shadow.model if model not in meant]
+        uses += [(f"shadow[{index}]", model) for model in (*named, shadow.as_model) if model]
     uses += [("tokenizers", model) for model in config.tokenizers]
     warnings = [
         f"{user}: no backend serves {model}; {did_you_mean(model, served) or 'name a served model'}"

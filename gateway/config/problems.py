@@ -14,7 +14,7 @@ from gateway.config.section import Section
 SectionT = TypeVar("SectionT", bound=Section)
 Outline = Mapping[tuple[str, ...], tuple[str, ...]]  # the path of each section, to its keys
 
-_NOT_YET_SUPPORTED = {("shadow",), ("redis",), ("database",), ("backends", "expires_at")}
+_NOT_YET_SUPPORTED = {("redis",), ("database",), ("backends", "expires_at")}
 
 _MESSAGES = {
     "tuple_type": "must be a list, as in [a, b] or lines that start with `- `",

@@ -28,6 +28,7 @@ def broken_rules(data: Data) -> Iterator[Problem]:
     yield from _duplicate_urls(data)
     yield from _shared_keys(data)
     yield from _unknown_names(data)
+    yield from _only_candidates(data)
     yield from _open_listener(data)
 
 
@@ -108,9 +109,24 @@ def _unknown_names(data: Data) -> Iterator[Problem]:
     for index, rule in _entries(data, "rules"):
         for effect in get_args(Effect):
             yield from _not_among(backends, "backend", ("rules", index, effect), rule.get(effect))
+    for index, rule in _entries(data, "shadow"):
+        yield from _not_among(backends, "backend", ("shadow", index, "to"), rule.get("to"))
+        yield from _not_among(tenants, "tenant", ("shadow", index, "tenant"), rule.get("tenant"))
     for place, entry in _conditional_entries(data):
         if isinstance(when := entry.get("when"), dict):
             yield from _not_among(tenants, "tenant", (*place, "when", "tenant"), when.get("tenant"))
+
+
+def _only_candidates(data: Data) -> Iterator[Problem]:
+    candidates = {name for _, rule in _entries(data, "shadow") if isinstance(name := rule.get("to"), str)}
+    if (backends := _names(data, "backends")) and candidates.issuperset(backends):
+        yield Problem(
+            ("shadow",), "names every backend, and those take copies only; add one for real traffic"
+        )
+    for index, tenant in _entries(data, "tenants"):
+        if (pins := {name for _, name in _texts(tenant, "backends")}) and pins <= candidates:
+            message = "names only backends that take copies under `shadow`; add one for its real traffic"
+            yield Problem(("tenants", index, "backends"), message)
 
 
 def _names(data: Data, section: str) -> list[str]:

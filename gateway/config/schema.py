@@ -8,6 +8,7 @@ from pydantic import AfterValidator, Field, ValidationInfo, field_validator
 from gateway.config.backend import BackendConfig, TokenPricesConfig
 from gateway.config.chargeback import DEFAULT_DATA_DIR, LedgerConfig
 from gateway.config.conditions import AliasEntry, Aliases, OneOrMore, RuleConfig, follow_aliases
+from gateway.config.copies import CaptureConfig, ShadowConfig
 from gateway.config.keys import CallerKey, WebhookUrl, key_digest
 from gateway.config.listen import Listen, parse_listen
 from gateway.config.quotas import BudgetConfig, TenantLimits
@@ -102,6 +103,7 @@ class TenantConfig(Section):
     weight: Weight = 1.0
     tiers: tuple[Tier, ...] = DEFAULT_TIERS
     default_tier: Tier | None = None
+    capture: CaptureConfig | None = None
 
     @property
     def key_digests(self) -> tuple[bytes, ...]:
@@ -157,6 +159,17 @@ class Config(LedgerConfig):
     tokenizers: dict[ModelName, Tokenizer] = Field(default_factory=dict)
     backends: tuple[BackendConfig, ...]
     tenants: tuple[TenantConfig, ...] = ()
+    shadow: tuple[ShadowConfig, ...] = ()
+
+    @property
+    def candidate_names(self) -> frozenset[str]:
+        """The backends that take copies only."""
+        return frozenset(rule.to for rule in self.shadow)
+
+    @property
+    def live_backends(self) -> tuple[BackendConfig, ...]:
+        candidates = self.candidate_names
+        return tuple(backend for backend in self.backends if backend.name not in candidates)
 
     @field_validator("listen", mode="before")
     @classmethod

@@ -31,6 +31,7 @@ _MAX_BUDGET_USD = 1_000_000_000
 _MAX_COUNT = 10**12
 _LEAST_WEIGHT = Decimal("0.001")
 _MAX_SHARE = 10**9
+_SMALLEST_FOLDER_BYTES = 4096
 
 MAX_BACKEND_NAME_LENGTH = 64
 _MAX_NAME_LENGTH = 128
@@ -102,6 +103,20 @@ def _parse_percentage(value: object) -> Decimal:
     if not str(value).endswith("%"):
         raise ValueError(f"must be {expected}")
     return _number(str(value)[:-1], expected) / 100
+
+
+def _parse_fraction(value: object) -> float:
+    expected = "between 0 and 1, such as 0.05, or a percentage, such as 5%"
+    fraction = _number(str(value).removesuffix("%"), expected) / (100 if str(value).endswith("%") else 1)
+    if fraction > 1:
+        raise ValueError(f"must be {expected}")
+    return float(fraction)
+
+
+def _check_folder_size(size_bytes: int) -> int:
+    if size_bytes < _SMALLEST_FOLDER_BYTES:
+        raise ValueError("must be at least 4KB; write it with a unit, such as 1GB")
+    return size_bytes
 
 
 def _check_zone(name: str) -> str:
@@ -196,6 +211,8 @@ Share = Annotated[Decimal, BeforeValidator(_parse_share)]
 Percentage = Annotated[Decimal, BeforeValidator(_parse_percentage)]
 ZoneName = Annotated[str, AfterValidator(_check_zone)]
 Bytes = Annotated[int, Field(gt=0, le=2**40), BeforeValidator(_parse_size)]
+FolderBytes = Annotated[Bytes, AfterValidator(_check_folder_size)]
+Fraction = Annotated[float, BeforeValidator(_parse_fraction)]
 LocalPath = Annotated[Path, BeforeValidator(_parse_path)]
 BackendName = Annotated[str, AfterValidator(_check_backend_name)]
 TenantName = Annotated[str, AfterValidator(check_name)]

@@ -7,8 +7,9 @@ import msgspec
 from sqlalchemy import Connection, bindparam, delete, func, select
 
 from gateway.ledger import bulk
-from gateway.ledger.accounts import FAILED, Account
+from gateway.ledger.accounts import FAILED, REPLAY, SHADOW, Account
 from gateway.ledger.boots import Boot
+from gateway.ledger.facts import NO_TENANT
 from gateway.ledger.grid import MINUTE_US, SLICE_US, ceil_to, floor_to
 from gateway.ledger.records import bears_cost, counted_tags, has_fare, request_key
 from gateway.ledger.schema import claim_blocks
@@ -40,7 +41,9 @@ def claims_by_backend(
     claims: defaultdict[str, list[Claim]] = defaultdict(list)
     boot_id, first_key = boot.boot_id, request_key(boot.number, 0)
     for group in groups:
-        account, payer = account_numbers[group.account], account_numbers[group.account.payer]
+        is_owned = group.account.tenant != NO_TENANT
+        account = account_numbers[group.account] if is_owned else 0
+        payer = account_numbers[group.account.payer] if is_owned else 0
         for request in group.requests:
             for attempt in request.attempts:
                 claim = Claim(
@@ -52,7 +55,9 @@ def claims_by_backend(
                     first_key + request.sequence,
                     FAILED,
                 )
-                if bears_cost(attempt):
+                if not is_owned:
+                    claim.account = SHADOW if request.overhead == "shadow" else REPLAY
+                elif bears_cost(attempt):
                     claim.account, claim.payer, claim.tags = account, payer, counted_tags(request)
                 claims[attempt.backend].append(claim)
             # A request's tokens are its last attempt's. Those of an interrupted one are only a prediction.
@@ -60,7 +65,8 @@ def claims_by_backend(
                 claim.input_tokens, claim.output_tokens = request.input_tokens, request.output_tokens
                 claim.cached_tokens = request.cached_tokens or 0
                 claim.tokens_estimated = request.tokens_estimated
-                claim.has_fare, claim.fare_nano = has_fare(request), request.fare_nano
+                if is_owned:
+                    claim.has_fare, claim.fare_nano = has_fare(request), request.fare_nano
     return claims
 
 

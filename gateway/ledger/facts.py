@@ -14,6 +14,7 @@ from policies.settings import Tier
 from policies.tariff import Tariff
 
 Outcome = Literal["ok", "cancelled", "error", "rejected", "interrupted"]
+NO_TENANT = ""  # of copies and replayed requests; no tenant can have this name
 
 
 def request_id(boot_id: str, sequence: int) -> str:
@@ -84,6 +85,7 @@ class Request(Struct, array_like=True, gc=False, tag="r"):
     key_id: str | None = None  # names the caller's key; never the key itself
     on_time: bool = False  # `ok`, and within the tenant's targets
     counted_tags: tuple[tuple[str, str], ...] | None = None  # for the totals, if `tags` are over a cap
+    overhead: Literal["shadow", "replay"] | None = None  # the line that bears it, if it has `NO_TENANT`
 
 
 class TariffVersion(Struct, array_like=True, gc=False, tag="t"):

@@ -8,6 +8,7 @@ import msgspec
 from sqlalchemy import Connection, bindparam, delete, func, select
 
 from gateway.ledger import bulk
+from gateway.ledger.accounts import FAILED
 from gateway.ledger.corrections import load_corrections
 from gateway.ledger.grid import ROLLUP_US, floor_to
 from gateway.ledger.heartbeats import load_rent
@@ -59,7 +60,7 @@ class _Changes:
         if settled.claims:
             costs: dict[int, int] = {}
             for claim, cost_nano in zip(settled.claims, settled.costs_nano, strict=True):
-                if claim.account > 0:
+                if claim.account != FAILED:
                     key = claim.request_key
                     costs[key] = costs[key] + cost_nano if key in costs else cost_nano
             encoded_costs = msgspec.msgpack.encode(costs)

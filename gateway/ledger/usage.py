@@ -8,7 +8,7 @@ from sqlalchemy import Connection, bindparam, func, select
 
 from gateway.ledger import bulk
 from gateway.ledger.accounts import Account
-from gateway.ledger.facts import Request
+from gateway.ledger.facts import NO_TENANT, Request
 from gateway.ledger.grid import ROLLUP_US
 from gateway.ledger.records import counted_tags
 from gateway.ledger.rollups import Figures, Postings, Tags
@@ -42,6 +42,8 @@ def group_requests(requests: Iterable[Request]) -> list[Group]:
 def post_usage(postings: Postings, groups: Iterable[Group], numbers: Mapping[Account, int]) -> None:
     tagged: defaultdict[tuple[int, int, Tags], list[Request]] = defaultdict(list)
     for rollup_us, backend, account, requests in groups:
+        if account.tenant == NO_TENANT:
+            continue
         postings.add(rollup_us, backend, numbers[account], _usage_of(requests))
         payer = numbers[account.payer]
         for request in requests:
@@ -53,7 +55,8 @@ def post_usage(postings: Postings, groups: Iterable[Group], numbers: Mapping[Acc
 
 def number_accounts(connection: Connection, groups: Iterable[Group]) -> dict[Account, int]:
     """Look up the groups' accounts and their payers, and open those that are new."""
-    wanted = {account for group in groups for account in (group.account, group.account.payer)}
+    owned = [group.account for group in groups if group.account.tenant != NO_TENANT]
+    wanted = {*owned, *(account.payer for account in owned)}
     numbers = {
         Account(*names): number
         for tenants in bulk.in_lists({account.tenant for account in wanted})

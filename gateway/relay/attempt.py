@@ -7,6 +7,7 @@
 
 import asyncio
 from time import monotonic
+from typing import Protocol
 
 from backends.backend import Backend
 from backends.transport import Call, Failure, Headers
@@ -17,8 +18,8 @@ from gateway.dialects.request import ParsedRequest
 from gateway.dialects.sse import EventTooLargeError
 from gateway.dialects.streams import StreamReader
 from gateway.dialects.usage import Usage
-from gateway.relay.connection import CallerConnection
 from gateway.relay.ending import Ending, Reply, backend_failed, backend_said
+from gateway.relay.tape import Tape
 
 _MAX_HELD_BYTES = 1024 * 1024
 _MAX_ERROR_BYTES = 1024 * 1024
@@ -27,9 +28,22 @@ _BODY_END_WAIT_S = 0.5
 _ERROR_HEADERS = (b"retry-after", b"retry-after-ms", b"x-should-retry")
 
 
+class Outlet(Protocol):
+    """Where a stream's events go."""
+
+    is_paused: bool
+
+    def write_chunk(self, data: bytes) -> None: ...
+
+
 class BackendAttempt:
     def __init__(
-        self, backend: Backend, request: ParsedRequest, max_reply_bytes: int, keep_text: bool
+        self,
+        backend: Backend,
+        request: ParsedRequest,
+        max_reply_bytes: int,
+        keep_text: bool,
+        tape: Tape | None,
     ) -> None:
         self.backend = backend
         self.is_streamed = request.streamed
@@ -43,8 +57,11 @@ class BackendAttempt:
         self.request = request
         self._max_reply_bytes = max_reply_bytes
         self._keep_text = keep_text
+        self._tape = tape
+        if tape is not None:
+            tape.clear()  # of an earlier attempt
         self._call: Call | None = None
-        self._caller: CallerConnection | None = None
+        self._caller: Outlet | None = None
         self._woken: asyncio.Future[None] | None = None
         self._status = 0
         self._headers: Headers = []
@@ -81,7 +98,7 @@ class BackendAttempt:
             and self.ending.outcome in ("rejected", "error")
         )
 
-    def flow(self, caller: CallerConnection) -> None:
+    def flow(self, caller: Outlet) -> None:
         self._caller = caller
         if held := b"".join(self._held):
             caller.write_chunk(held)
@@ -124,6 +141,8 @@ class BackendAttempt:
     def on_head(self, status: int, headers: Headers) -> None:
         self._status = status
         self._headers = headers
+        if self._tape is not None:
+            self._tape.status = status
         request = self.request
         reader_type = request.route.stream_reader
         if (
@@ -134,6 +153,8 @@ class BackendAttempt:
             self.reader = reader_type(request.sequences, request.hide_usage, self._keep_text)
 
     def on_data(self, data: bytes) -> None:
+        if self._tape is not None:
+            self._tape.add(data)
         reader = self.reader
         if reader is None:
             self._held.append(data)

@@ -12,6 +12,7 @@ from gateway.holding import Hold
 from gateway.relay.attempt import BackendAttempt
 from gateway.relay.connection import STATE_KEY, CallerConnection
 from gateway.relay.ending import Ending, gateway_failed
+from gateway.relay.tape import Tape
 from gateway.tenants.accounts import Lease
 from policies.dispatcher import Placement
 
@@ -35,6 +36,8 @@ class Exchange:
         self.connection: CallerConnection = scope["state"][STATE_KEY]
         self.request_headers: Headers = scope["headers"]
         self.forwarded_headers: Headers = []
+        self.body = b""  # once the request is admitted
+        self.tape: Tape | None = None  # if it is shadowed
         self.lease: Lease | None = None
         self.attempt: BackendAttempt | None = None
         self.placement: Placement | None = None  # of that attempt

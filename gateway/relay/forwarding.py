@@ -4,7 +4,9 @@ import logging
 from collections.abc import Callable
 from time import monotonic
 
+from backends.backend import Backend
 from backends.transport import Headers
+from gateway.dialects.request import ParsedRequest
 from gateway.dialects.routes import MESSAGES
 from gateway.dialects.usage import Usage
 from gateway.fleet import Fleet
@@ -18,6 +20,13 @@ from gateway.relay.exchange import Exchange
 from gateway.relay.metering import counted_usage, estimated_usage, reported_usage
 from gateway.telemetry.logs import log
 from policies.dispatcher import Placement
+
+
+def backend_headers(backend: Backend, request: ParsedRequest, own_id: str, forwarded: Headers) -> Headers:
+    headers = [(b"x-request-id", own_id.encode()), *forwarded]
+    if request.route is MESSAGES and backend.spec.api_key:
+        headers.append((b"x-api-key", backend.spec.api_key.encode()))
+    return headers
 
 
 class Forwarder:
@@ -46,15 +55,15 @@ class Forwarder:
         backend, request, model = self._fleet.backends[placement.replica], estimate.request, placement.model
         counters = self._estimator.counters
         keep_text = not backend.is_vllm and counters.counter(model) is not None
-        exchange.attempt = attempt = BackendAttempt(backend, request, max_reply_bytes, keep_text)
+        exchange.attempt = attempt = BackendAttempt(
+            backend, request, max_reply_bytes, keep_text, exchange.tape
+        )
         exchange.placement = placement
         own_id = request_id(self._recorder.boot_id, entry.sequence)
         whole: Usage | None = None  # the backend's own counts for a whole answer
         backend.calls += 1
         try:
-            headers = [(b"x-request-id", own_id.encode()), *exchange.forwarded_headers]
-            if request.route is MESSAGES and backend.spec.api_key:
-                headers.append((b"x-api-key", backend.spec.api_key.encode()))
+            headers = backend_headers(backend, request, own_id, exchange.forwarded_headers)
             body = request.body_for_backend(model, estimate.tenant.cache_salt if backend.is_vllm else None)
             version = self._recorder.tariff_version(placement.replica.name, placement.tariff)
             open_attempt(entry, exchange.started_s, placement, version)

@@ -19,9 +19,10 @@ from gateway.dialects.routes import Route
 from gateway.dialects.tags import header_tags, with_user
 from gateway.fleet import Fleet
 from gateway.holding import Hold
-from gateway.ledger.facts import Request, request_id
+from gateway.ledger.facts import NO_TENANT, Request, request_id
 from gateway.ledger.journal import JournalError
 from gateway.recorder import Recorder, now_us
+from gateway.recording.capturing import Capturer
 from gateway.relay.ending import Ending, gateway_failed, refused
 from gateway.relay.entry import close_entry
 from gateway.relay.estimate import Estimator
@@ -30,10 +31,11 @@ from gateway.relay.forwarding import Forwarder
 from gateway.relay.models import no_backend_error
 from gateway.relay.planning import Planner
 from gateway.relay.waiting import queue_error, wait_for_place
+from gateway.shadow.mirror import Mirror
 from gateway.telemetry.logs import log
 from gateway.telemetry.tally import Tally
 from gateway.tenants.admission import Admission
-from gateway.tenants.directory import Tenant, TenantDirectory, presented_keys
+from gateway.tenants.directory import Tenant, TenantDirectory
 from gateway.tenants.tag_cap import TagCap
 from policies.dispatcher import Placement, Refusal
 from policies.money import format_usd
@@ -51,6 +53,8 @@ class Relay:
         estimator: Estimator,
         recorder: Recorder,
         tally: Tally,
+        mirror: Mirror,
+        capturer: Capturer,
     ) -> None:
         self.configure(config, tenants)
         self.exchanges: set[Exchange] = set()
@@ -59,6 +63,8 @@ class Relay:
         self._fleet = fleet
         self._recorder = recorder
         self._tally = tally
+        self._mirror = mirror
+        self._capturer = capturer
         self._tag_cap = TagCap()
         self._planner = Planner(fleet, estimator)
         self._forwarder = Forwarder(fleet, estimator, recorder, self._headers)
@@ -75,7 +81,7 @@ class Relay:
         self.exchanges.add(exchange)
         try:
             try:
-                caller = self.tenants.authenticate(presented_keys(exchange.request_headers))
+                caller = self.tenants.authenticate(exchange.request_headers)
             except ApiError as error:
                 self._tally.unauthenticated += 1  # no tenant, so no row
                 await exchange.finish(refused(error), [])
@@ -83,6 +89,8 @@ class Relay:
             tenant = caller.tenant
             entry = Request(self._recorder.next_sequence(), now_us(), tenant.name, route.name, [])
             entry.cost_centre, entry.key_id, entry.tags = tenant.cost_centre, caller.key_id, caller.tags
+            if tenant.name == NO_TENANT:
+                entry.overhead = "replay"
             try:
                 ending = await self._serve(exchange, tenant, entry)
             except ApiError as error:
@@ -95,16 +103,24 @@ class Relay:
             ending = self._record(exchange, tenant, entry, ending)
             headers = [] if exchange.is_streaming else self._headers(exchange, entry, ending)
             await exchange.finish(ending, headers)
+            if self._capturer.by_tenant and exchange.body:
+                self._capturer.offer(entry, exchange.body)
         finally:
             self.exchanges.discard(exchange)
             if connection.listener is exchange:
                 connection.listener = None
+            if exchange.tape is not None:
+                self._mirror.real_ended(exchange)
 
     async def _serve(self, exchange: Exchange, tenant: Tenant, entry: Request) -> Ending:
         config, fleet = self.config, self._fleet
         entry.tags = header_tags(exchange.request_headers, entry.tags)
-        if len(self.exchanges) > config.limits.requests:
-            message = f"The gateway already has {config.limits.requests} requests in flight."
+        # A replay leaves half of the places to live traffic.
+        most_requests = (
+            config.limits.requests if entry.overhead is None else (config.limits.requests + 1) // 2
+        )
+        if len(self.exchanges) > most_requests:
+            message = f"The gateway already has {most_requests} requests in flight."
             raise ApiError(429, "too_many_requests", message, headers=retry_after(1))
         body = await exchange.read_body(config.limits.body)
         if exchange.stopped is not None:
@@ -115,9 +131,11 @@ class Relay:
         estimate = await self._planner.plan(request, tenant, self.rulebook, entry)
         job = estimate.job
 
-        exchange.lease = self._admission.acquire(job, entry.start_us)
-        if exchange.lease.is_demoted:
-            entry.tier = job.tier = "flex"
+        if entry.overhead is None:
+            exchange.lease = self._admission.acquire(job, entry.start_us)
+            exchange.body = body
+            if exchange.lease.is_demoted:
+                entry.tier = job.tier = "flex"
 
         ending = None
         while exchange.stopped is None:
@@ -126,6 +144,8 @@ class Relay:
                 headers = partial(self._headers, exchange, entry)
                 found = await wait_for_place(exchange, found, fleet.held, entry, self._recorder, headers)
             if isinstance(found, Placement):
+                if self._mirror.rules and not (entry.attempts or entry.overhead or self.closing):
+                    self._mirror.start(exchange, estimate, found.model, entry)
                 ending = await self._forwarder.attempt(exchange, estimate, found, entry, config.limits.reply)
                 if not _may_retry(ending, entry):
                     return ending
@@ -142,7 +162,7 @@ class Relay:
                 502, "not_a_stream", "The backend answered a streamed request with no stream."
             )
         close_entry(entry, exchange.started_s, ending, exchange.is_streaming, tenant.targets)
-        if entry.tags:
+        if entry.tags and entry.overhead is None:
             entry.counted_tags = self._tag_cap.counted_instead(entry.tenant, entry.tags, entry.start_us)
         try:
             self._recorder.write(entry)

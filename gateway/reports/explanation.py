@@ -66,6 +66,7 @@ def _explain(
     corrections = load_corrections(connection, request.start_us, END_US)
     explanation = {
         **build_row(boot.boot_id, request, cost_nano, period, corrections),
+        "overhead": request.overhead,
         "prediction": {
             "input_tokens": request.predicted_input_tokens,
             "cached_tokens": request.predicted_cached_tokens,

@@ -1,4 +1,4 @@
-"""The ledger's requests as rows, in order of their start. Running requests are not among them."""
+"""The ledger's requests as rows, in order of their start. Only tenants' that have ended are among them."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -12,7 +12,7 @@ from gateway.ledger.catch_up import open_ledger
 from gateway.ledger.closes import load_closes
 from gateway.ledger.corrections import Correction, correction_at, load_corrections
 from gateway.ledger.database import Database
-from gateway.ledger.facts import Outcome, Request, request_id
+from gateway.ledger.facts import NO_TENANT, Outcome, Request, request_id
 from gateway.ledger.records import SEQUENCE_BITS, bears_cost, decode_request, has_fare, used_shape
 from gateway.ledger.schema import boots, request_costs, requests
 from gateway.ledger.unsettled import Stretch, unsettled_stretches
@@ -113,7 +113,7 @@ def build_row(
     return {
         "id": request_id(boot_id, request.sequence),
         "time": period.iso(request.start_us, "microseconds"),
-        "tenant": request.tenant,
+        "tenant": request.tenant or None,
         "model": request.model,
         "backend": last.backend if last else None,
         "class": request.request_class,
@@ -149,7 +149,7 @@ def settled_cost_nano(request: Request, stored_nano: int | None, unsettled: Sequ
                 attempt.backend == stretch.backend
                 and attempt.start_us < stretch.end_us
                 and attempt.start_us + max(1, attempt.duration_us) > stretch.start_us
-                and bears_cost(attempt)
+                and (bears_cost(attempt) or request.overhead)
             ):
                 return None
     return stored_nano or 0
@@ -204,7 +204,7 @@ def _query(period: Period, tenant: str | None, newest_first: bool, after: _Place
         query, since_us = query.where(tuple_(start + 0, key) > after), max(since_us, after[0])
     if tenant is not None:
         query = query.where(requests.c.tenant == tenant.encode(errors="replace").decode())
-    return query.where(start >= since_us, start < until_us)
+    return query.where(start >= since_us, start < until_us, requests.c.tenant != NO_TENANT)
 
 
 def _boot_ids(connection: Connection, numbers: set[int]) -> dict[int, str]:

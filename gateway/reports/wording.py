@@ -57,7 +57,7 @@ def describe_request(explanation: Data) -> Iterator[Block]:
     yield Fields(
         [
             *((key, one[key]) for key in ("time", "tenant", "model", "route", "class", "tier")),
-            *((key.replace("_", " "), one[key]) for key in ("cost_centre", "key_id") if one[key]),
+            *((key.replace("_", " "), one[key]) for key in ("overhead", "cost_centre", "key_id") if one[key]),
             *(("tag", f"{name}={value}") for name, value in one["tags"].items()),
             ("outcome", ", ".join(filter(None, [one["outcome"], *details, took, late]))),
             *([("held", f"{one['held_s']:.3f} s in the gateway's queue")] if one["held_s"] else []),
@@ -149,7 +149,7 @@ def _describe_cost(one: Data) -> Block:
         return "  It is still running."
     if cost is None:
         return (
-            "  Failed attempts go on the overhead line `failed`."
+            f"  Failed attempts go on the overhead line `{one['overhead'] or 'failed'}`."
             if one["routing"]
             else "  It reached no backend."
         )

@@ -13,6 +13,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 
 from backends.metrics import Scrape
+from gateway.recording.messages import KINDS
 from gateway.service import Service
 from gateway.telemetry.tally import LATENCY_BOUNDS_S, Latencies, Tally
 from gateway.tenants.budgets import BudgetState
@@ -38,6 +39,7 @@ class _GatewayCollector(Collector):
         yield from _backend_metrics(self._service)
         yield from _queue_metrics(self._service)
         yield from _tenant_metrics(self._service)
+        yield from _copy_metrics(self._service)
         yield from _learning_metrics(self._service)
         yield from _process_metrics(self._service)
 
@@ -93,7 +95,9 @@ def _backend_metrics(service: Service) -> Iterator[Metric]:
         ((replica.name, phase, part), nano / NANO_PER_USD)
         for replica in replicas
         for phase, price in zip(
-            ("prefill", "decode"), service.fleet.dispatcher.token_prices(replica, monotonic()), strict=True
+            ("prefill", "decode"),
+            service.fleet.dispatcher_of(replica).token_prices(replica, monotonic()),
+            strict=True,
         )
         for part, nano in (("fare", price.fare_nano), ("queue", price.queue_nano))
     )
@@ -127,6 +131,24 @@ def _tenant_metrics(service: Service) -> Iterator[Metric]:
     yield _gauge("budget_state", "1 for the state that a budget is in.", ("tenant", "state"), states)
     deliveries = (((outcome,), count) for outcome, count in service.alerts.deliveries.items())
     yield _counter("webhook_alerts", "Alerts for the webhook.", ("outcome",), deliveries)
+
+
+def _copy_metrics(service: Service) -> Iterator[Metric]:
+    by, rules = ("rule",), [(rule.name, rule.counts) for rule in service.mirror.rules]
+    yield _counter("shadow_sent", "Copies sent to a candidate.", by, (((n,), c.sent) for n, c in rules))
+    dropped = (((name, cause), n) for name, counts in rules for cause, n in counts.dropped.items())
+    yield _counter("shadow_dropped", "Sampled requests that were not copied.", (*by, "cause"), dropped)
+    failed = (((name, cause), n) for name, counts in rules for cause, n in counts.failed.items())
+    yield _counter("shadow_failed", "Copies that the candidate failed or refused.", (*by, "cause"), failed)
+    yield _gauge("shadow_in_flight", "Copies that are running.", by, (((n,), c.in_flight) for n, c in rules))
+    records = (
+        ((kind, outcome), counts[kind])
+        for outcome, counts in (("written", service.scribe.written), ("lost", service.scribe.lost))
+        for kind in KINDS
+    )
+    yield _counter("records", "Captured requests and shadow pairs.", ("kind", "outcome"), records)
+    replayed = (((outcome,), count) for outcome, count in service.tally.replayed.items())
+    yield _counter("replayed_requests", "Replayed requests that have ended.", ("outcome",), replayed)
 
 
 def _learning_metrics(service: Service) -> Iterator[Metric]:

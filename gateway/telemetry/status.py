@@ -7,7 +7,9 @@ from msgspec.structs import asdict
 
 from backends.backend import Backend
 from backends.metrics import Scrape
+from gateway.recording.messages import KINDS
 from gateway.service import Service
+from gateway.shadow.rules import Rule
 from policies.money import format_usd
 from policies.replica import Replica
 from policies.token_price import TokenPrice
@@ -37,16 +39,38 @@ def gateway_status(service: Service) -> dict[str, Any]:
             "lag_s": round(service.writer.lag_s, 1),
         },
         "backends": [_backend(service, replica, backend) for replica, backend in service.fleet.by_name()],
+        "shadow": [_shadow(service, rule) for rule in service.mirror.rules],
+        "records": {
+            kind: {"written": service.scribe.written[kind], "lost": service.scribe.lost[kind]}
+            for kind in KINDS
+        },
+    }
+
+
+def _shadow(service: Service, rule: Rule) -> dict[str, Any]:
+    counts = rule.counts
+    return {
+        "rule": rule.name,
+        "to": rule.config.to,
+        "sample": rule.config.sample,
+        "in_flight": counts.in_flight,
+        "sent": counts.sent,
+        "dropped": counts.dropped.total(),
+        "failed": counts.failed.total(),
+        "dropped_by_cause": dict(counts.dropped),
+        "failed_by_cause": dict(counts.failed),
+        "runs": str(service.config.data_dir / rule.folder),
     }
 
 
 def _backend(service: Service, replica: Replica, backend: Backend) -> dict[str, Any]:
-    prefill, decode = service.fleet.dispatcher.token_prices(replica, monotonic())
+    prefill, decode = service.fleet.dispatcher_of(replica).token_prices(replica, monotonic())
     scrape = backend.scrape or Scrape()
     return {
         "name": replica.name,
         "state": replica.state.value,
         "reason": backend.health.reason,
+        "copies_only": service.fleet.takes_copies(replica),
         "models": list(replica.context_by_model),
         "usd_per_hour": None
         if backend.spec.billed_per_token

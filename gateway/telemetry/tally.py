@@ -1,6 +1,7 @@
 """Running totals of ended requests. Plain integers, because prometheus-client's counters take a lock each."""
 
 from bisect import bisect_left
+from collections import Counter
 
 from msgspec import Struct
 
@@ -53,6 +54,7 @@ class Latencies:
 class Tally:
     def __init__(self) -> None:
         self.unauthenticated = 0
+        self.replayed: Counter[str] = Counter()  # by outcome; they are in none of the other figures
         self.totals: dict[
             tuple[str, str, str, str, str], Totals
         ] = {}  # tenant, model, backend, class, outcome
@@ -63,6 +65,9 @@ class Tally:
         self.holds: dict[str, Latencies] = {}  # by tier
 
     def count(self, request: Request) -> None:
+        if request.overhead is not None:
+            self.replayed[request.outcome] += 1
+            return
         last = request.attempts[-1] if request.attempts else None
         backend = last.backend if last else ""
         key = (request.tenant, request.model or "", backend, request.request_class or "", request.outcome)

@@ -4,6 +4,7 @@ import hmac
 import os
 import secrets
 from collections.abc import Collection, Mapping
+from functools import partial
 from hashlib import sha256
 from pathlib import Path
 
@@ -14,11 +15,13 @@ from gateway.config.routing import granted_tier, routing_settings, tenant_terms
 from gateway.config.schema import ANONYMOUS_TENANT, DEFAULT_TIERS, Config, key_digest
 from gateway.dialects.errors import ApiError, bad_request, quoted
 from gateway.dialects.tags import Tags
+from gateway.ledger.facts import NO_TENANT
 from gateway.recorder import now_us
 from gateway.tenants.key_store import StoredKey, StoredKeys
 from policies.settings import TenantTerms, Tier
 from policies.targets import LatencyTargets
 
+_REPLAY_HEADER = (b"x-farebox-replay", b"1")
 # OpenAI's names for `service_tier`, and Anthropic's.
 _TIER_BY_NAME: Mapping[str, Tier] = {
     "priority": "priority",
@@ -61,6 +64,7 @@ class TenantDirectory:
     def __init__(self, config: Config, salt_secret: bytes, stored: StoredKeys) -> None:
         self.by_name = _tenants(config, salt_secret)
         self._anonymous = None if config.tenants else Caller(self.by_name[ANONYMOUS_TENANT])
+        self._replayer = Caller(_replay_tenant(config, salt_secret))
         self._admin_digest = key_digest(config.admin_key) if config.admin_key else None
         self._metrics_digest = key_digest(config.metrics_key) if config.metrics_key else None
         self._by_digest: dict[bytes, Caller] = {}
@@ -73,11 +77,18 @@ class TenantDirectory:
                 key = stored.keys.get(key_id) or StoredKey(entry.name)
                 self._by_digest[digest] = _caller(self.by_name[entry.name], key_id, key)
 
-    def authenticate(self, keys: list[bytes]) -> Caller:
-        caller = self._anonymous or self.find(keys)
-        if caller is not None:
+    def authenticate(self, headers: Headers) -> Caller:
+        if self._anonymous is not None:
+            is_replay = _REPLAY_HEADER in headers and (
+                self._admin_digest is None or self.is_admin(presented_keys(headers))
+            )
+            return self._replayer if is_replay else self._anonymous
+        keys = presented_keys(headers)
+        if (caller := self.find(keys)) is not None:
             return caller
         if self.is_admin(keys):
+            if _REPLAY_HEADER in headers:
+                return self._replayer
             raise unauthorized("The admin key reads data but runs no requests. Use a tenant's key.")
         raise unauthorized("The API key is not valid." if keys else None)
 
@@ -105,12 +116,20 @@ class TenantDirectory:
         return any(sha256(key).digest() == self._metrics_digest for key in keys)
 
 
-def _tenants(config: Config, salt_secret: bytes) -> dict[str, Tenant]:
-    def salt(name: str) -> str | None:
-        if config.share_prefix_cache:
-            return None
-        return hmac.digest(salt_secret, name.encode(), "sha256")[:16].hex()
+def _salt(config: Config, salt_secret: bytes, name: str) -> str | None:
+    if config.share_prefix_cache:
+        return None
+    return hmac.digest(salt_secret, name.encode(), "sha256")[:16].hex()
 
+
+def _replay_tenant(config: Config, salt_secret: bytes) -> Tenant:
+    terms = TenantTerms(NO_TENANT, tier="flex", allow_hosted=True, flex_on_cheapest=False)
+    targets = routing_settings(config).targets
+    return Tenant(NO_TENANT, _salt(config, salt_secret, NO_TENANT), terms, targets, ("flex",))
+
+
+def _tenants(config: Config, salt_secret: bytes) -> dict[str, Tenant]:
+    salt = partial(_salt, config, salt_secret)
     terms, fleet_targets = tenant_terms(config), routing_settings(config).targets
     if not config.tenants:
         name = ANONYMOUS_TENANT

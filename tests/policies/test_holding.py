@@ -152,6 +152,21 @@ def test_flex_waits_for_spare_capacity_on_the_cheapest_backend_though_a_dearer_o
     assert fleet.release(8.0)[0][1].replica.name == "cheap"
 
 
+def test_a_replay_takes_spare_capacity_on_any_backend_and_otherwise_waits():
+    fleet = dispatcher(gpu("cheap", 1.0), gpu("dear", 9.0), learn=False)
+    replay = TenantTerms("", flex_on_cheapest=False)
+
+    def fill(name):
+        for _ in range(200):
+            live = job(1000, 200, tenant=TenantTerms("t", pinned_to=frozenset({name})))
+            fleet.first_token(place(fleet, live), 0.0)
+
+    fill("cheap")
+    assert place(fleet, job(50, 100, tenant=replay, tier="flex")).replica.name == "dear"
+    fill("dear")
+    assert fleet.submit(job(50, 100, tenant=replay, tier="flex"), 0.0) is None
+
+
 def test_a_tenant_s_own_targets_decide_what_it_pays_for():
     def backend_for(targets):
         fleet = dispatcher(tpu(usd_per_hour=3.0), gpu())

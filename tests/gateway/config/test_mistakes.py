@@ -101,7 +101,7 @@ K_DIGEST = hashlib.sha256(b"k").hexdigest()
         (ONE + "policy: fastest", 5, "'round-robin'"),
         (ONE + "redis: redis://localhost", 5, "not supported by this release"),
         (ONE + "database: x", 5, "not supported by this release"),
-        (ONE + "shadow: []", 5, "not supported by this release"),
+        (ONE + "shadow: [{to: nowhere}]", 5, "no backend has this name"),
         (ONE + "    expires_at: 2027-01-04T14:00:00Z", 5, "not supported by this release"),
         (ONE + "\tchips: 1", 5, "use spaces"),
         ("listen:\u00a080\n" + ONE, 2, "no-break space"),

@@ -38,7 +38,7 @@ class Site:
     def answer_to(self, *keys):
         directory = TenantDirectory(self.config, b"salt", KeyStore(self.folder).read())
         try:
-            return directory.authenticate([key.encode() for key in keys]).tenant.name
+            return directory.authenticate([(b"x-api-key", key.encode()) for key in keys]).tenant.name
         except ApiError as error:
             return error.message
 

@@ -1,0 +1,114 @@
+"""The serving process's handle on the recording process. What that cannot take at once is lost."""
+
+import asyncio
+import logging
+import os
+import sys
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from gateway.recording.messages import KINDS, LENGTH_BYTES, Folders, Kind, Message, Progress, Terms
+from gateway.telemetry.logs import log
+
+_MAX_UNREAD_BYTES = 128 * 1024 * 1024
+_RESTART_DELAY_S = 5.0
+_STOP_LIMIT_S = 2.0
+
+_encode = msgspec.msgpack.Encoder().encode
+
+
+class Scribe:
+    def __init__(self, data_dir: Path) -> None:
+        self.written: Counter[Kind] = Counter()
+        self.lost: Counter[Kind] = Counter()
+        self._data_dir = data_dir.absolute()
+        self._folders = Folders({})
+        self._child: asyncio.subprocess.Process | None = None
+        self._supervisor: asyncio.Task[None] | None = None
+        self._is_finishing = False
+
+    async def apply(self, terms: dict[str, Terms]) -> None:
+        """There is no process until there is something to write, or something left to expire."""
+        self._folders = Folders(terms)
+        if self._supervisor is not None:
+            self._send(self._folders)
+        elif terms or any(os.access(self._data_dir / kind, os.R_OK) for kind in KINDS):
+            await self._spawn()
+            self._supervisor = asyncio.create_task(self._supervise())
+
+    def record(self, kind: Kind, message: Message, size_bytes: int) -> bool:
+        """Returns whether it was handed over."""
+        stdin = self._child.stdin if self._child else None
+        if stdin is None or stdin.is_closing():
+            self.lose(kind, "the recording process is not running")
+        elif stdin.transport.get_write_buffer_size() + size_bytes > _MAX_UNREAD_BYTES:
+            self.lose(kind, "the recording process has too much to write")
+        else:
+            self._send(message)
+            return True
+        return False
+
+    def lose(self, kind: Kind, cause: str) -> None:
+        self.lost[kind] += 1
+        log(logging.WARNING, "records_lost", cause=cause)
+
+    def finish(self) -> None:
+        """The end of its input tells it to write what it has, and exit."""
+        self._is_finishing = True
+        if self._child and self._child.stdin:
+            self._child.stdin.close()
+
+    async def close(self) -> None:
+        self.finish()
+        if (child := self._child) is not None:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(child.wait(), _STOP_LIMIT_S)
+            if child.returncode is None:
+                log(logging.WARNING, "records_lost", cause="the recording process did not finish in time")
+                with suppress(ProcessLookupError):
+                    child.kill()
+        if self._supervisor is not None:
+            self._supervisor.cancel()
+
+    def _send(self, message: Message) -> None:
+        if self._child and self._child.stdin and not self._child.stdin.is_closing():
+            payload = _encode(message)
+            self._child.stdin.writelines((len(payload).to_bytes(LENGTH_BYTES), payload))
+
+    async def _spawn(self) -> None:
+        try:
+            self._child = await asyncio.create_subprocess_exec(
+                *(sys.executable, "-P", "-m", "gateway.recording.worker", str(self._data_dir)),
+                stdin=asyncio.subprocess.PIPE,
+                stdout=asyncio.subprocess.PIPE,
+                stderr=asyncio.subprocess.DEVNULL,  # a library's warning could quote a prompt
+                env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},
+                start_new_session=True,  # out of Ctrl-C's reach
+            )
+        except OSError as error:
+            log(logging.ERROR, "recorder_not_started", cause=error.strerror)
+        self._send(self._folders)
+
+    async def _supervise(self) -> None:
+        while True:
+            if (child := self._child) is not None and child.stdout is not None:
+                async for line in child.stdout:
+                    with suppress(msgspec.DecodeError):  # stray output, from a site hook for instance
+                        self._take(msgspec.json.decode(line, type=Progress))
+                exit_code = await child.wait()
+                self._child = None
+                if not self._is_finishing:
+                    log(logging.ERROR, "recorder_died", exit_code=exit_code)
+            await asyncio.sleep(_RESTART_DELAY_S)
+            if self._is_finishing:
+                return
+            await self._spawn()
+
+    def _take(self, progress: Progress) -> None:
+        self.written.update(progress.written)
+        self.lost.update(progress.lost)
+        if progress.cause is not None:
+            log(logging.WARNING, "records_lost", cause=progress.cause)

@@ -1,0 +1,138 @@
+"""The child process that writes captures and shadow runs, and deletes old ones.
+
+`python -m gateway.recording.worker DIR` takes messages on stdin until it ends, and reports on stdout.
+"""
+
+import os
+import select
+import signal
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import msgspec
+
+from gateway.recording.captures import CaptureWriter
+from gateway.recording.messages import LENGTH_BYTES, Folders, Kind, Message, Pair, Progress, Seen, Terms
+from gateway.recording.pairs import PairWriter, results_of
+from gateway.recording.shelf import sweep
+
+_REPORT_INTERVAL_S = 0.25
+_SWEEP_INTERVAL_S = 5.0
+_READ_BYTES = 1024 * 1024
+_NICENESS = 10
+# A caller's schema can hold a pattern that takes for ever to match.
+_READING_LIMIT_CPU_S = 5.0
+
+_decode = msgspec.msgpack.Decoder(Message).decode
+
+
+class _TookTooLong(BaseException):
+    """Not an Exception, which a validator might take for a verdict."""
+
+
+class Worker:
+    def __init__(self, data_dir: Path) -> None:
+        self.progress = Progress()
+        self._data_dir = data_dir
+        self._terms: dict[str, Terms] = {}
+        self._captures: dict[str, CaptureWriter] = {}
+        self._pairs: dict[str, PairWriter] = {}
+
+    def take(self, message: Message, now_s: float) -> None:
+        if isinstance(message, Folders):
+            self._terms = message.terms
+            self._captures = {name: one for name, one in self._captures.items() if name in self._terms}
+            for name in self._pairs.keys() - self._terms.keys():
+                self._pairs.pop(name).end()
+            self.sweep(now_s)
+        elif message.folder in self._terms:
+            kind: Kind = "captures" if isinstance(message, Seen) else "shadow"
+            counts = self.progress.lost
+            try:
+                self._write(message, self._terms[message.folder], now_s)
+                counts = self.progress.written
+            except OSError as error:
+                self.progress.cause = error.strerror
+            except (Exception, _TookTooLong) as error:  # noqa: BLE001 - one record must not cost the others
+                self.progress.cause = f"a record could not be read ({type(error).__name__})"
+            counts[kind] = counts.get(kind, 0) + 1
+
+    def sweep(self, now_s: float) -> None:
+        sweep(self._data_dir, self._terms.get, now_s)
+
+    def end(self) -> None:
+        for writer in self._pairs.values():
+            writer.end()
+
+    def _write(self, message: Seen | Pair, terms: Terms, now_s: float) -> None:
+        name, folder = message.folder, self._data_dir / message.folder
+        if isinstance(message, Seen):
+            self._captures.setdefault(name, CaptureWriter(folder)).write(message, terms, now_s)
+        else:
+            with _cpu_limit(_READING_LIMIT_CPU_S):
+                results = results_of(message)
+            self._pairs.setdefault(name, PairWriter(folder)).write(message, results, terms, now_s)
+
+
+@contextmanager
+def _cpu_limit(limit_s: float) -> Iterator[None]:
+    def give_up(*_: object) -> None:
+        raise _TookTooLong
+
+    signal.signal(signal.SIGVTALRM, give_up)
+    signal.setitimer(signal.ITIMER_VIRTUAL, limit_s)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+
+
+def _messages() -> Iterator[Message | None]:
+    """None whenever stdin has been quiet for a moment."""
+    unread = bytearray()
+    while True:
+        if not select.select([0], [], [], _REPORT_INTERVAL_S)[0]:
+            yield None
+            continue
+        if not (data := os.read(0, _READ_BYTES)):
+            return
+        unread += data
+        while len(unread) >= (end := LENGTH_BYTES + int.from_bytes(unread[:LENGTH_BYTES])):
+            yield _decode(unread[LENGTH_BYTES:end])
+            del unread[:end]
+
+
+def _report(worker: Worker) -> None:
+    if worker.progress != Progress():
+        with suppress(OSError):  # the parent is gone or is not reading
+            os.write(1, msgspec.json.encode(worker.progress) + b"\n")
+            worker.progress = Progress()
+
+
+def main() -> None:
+    # The gateway drains on these, and records until it has.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)
+    os.set_blocking(1, False)
+    os.nice(_NICENESS)
+    worker = Worker(Path(sys.argv[1]))
+    reported_s = swept_s = time.monotonic()
+    for message in _messages():
+        if message is not None:
+            worker.take(message, time.time())
+        now_s = time.monotonic()
+        if now_s - reported_s >= _REPORT_INTERVAL_S:
+            reported_s = now_s
+            _report(worker)
+        if now_s - swept_s >= _SWEEP_INTERVAL_S:
+            swept_s = now_s
+            worker.sweep(time.time())
+    worker.end()
+    _report(worker)
+
+
+if __name__ == "__main__":
+    main()
