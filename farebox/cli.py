@@ -14,6 +14,7 @@ COMMANDS = (
     *("demo", "serve", "check", "status", "keys"),
     *("requests", "explain", "report", "reprice", "close", "prune"),
     "simulate",
+    "replay",
     "profile",
 )
 

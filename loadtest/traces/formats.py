@@ -41,3 +41,8 @@ FORMATS = (
         no_output_means_failed=True,
     ),
 )
+
+# Known by its header line instead.
+CAPTURE = TraceFormat(
+    "a capture", "time", "input_tokens", "output_tokens", "calendar", ("outcome", "streamed", "hash_ids")
+)

@@ -7,35 +7,44 @@ from operator import attrgetter
 from pathlib import Path
 
 from backends.tables import Table, read_table
+from loadtest.traces.captures import checked_segments, in_order_of_time, is_capture
 from loadtest.traces.clock import spread_over_ticks
-from loadtest.traces.formats import FORMATS, TraceFormat
-from loadtest.traces.request import BLOCK_TOKENS, TraceRequest
+from loadtest.traces.formats import CAPTURE, FORMATS, TraceFormat
+from loadtest.traces.request import BLOCK_TOKENS, MAX_TOKENS, OUTCOMES_WITH_A_SIZE, TraceRequest
 from policies.errors import InputError
 
 Note = Callable[[str], None]
 
-_MAX_TOKENS = 100_000_000
 _MAX_SPAN_DAYS = 366
-# The others never produced their output, so its length is unknown.
-_OUTCOMES_WITH_A_SIZE = ("ok", "cancelled", "")
 _FORMULA_GUARD = re.compile(r"^'(?=\s*[=+@-])")  # which CSV output puts before such a name
 
 
 def read_traces(paths: Iterable[Path | str], note: Note = lambda _: None) -> list[TraceRequest]:
     """All the files' requests in order of time, each file starting at zero. `note` hears what is left out."""
-    formats = {each.layout: each for each in FORMATS}
+    formats = {each.layout: each for each in (*FORMATS, CAPTURE)}
     unused_hashes = count()
     requests: list[TraceRequest] = []
-    for path in paths:
-        table = read_table(Path(path), list(formats))
+    layouts = [each.layout for each in FORMATS]
+    for path in map(Path, paths):
+        table = _capture_table(path, note) if is_capture(path) else read_table(path, layouts)
         requests += _requests_in(table, formats[table.layout], unused_hashes.__next__, note)
     return sorted(requests, key=attrgetter("time_s"))
+
+
+def _capture_table(path: Path, note: Note) -> Table:
+    table = Table(path, CAPTURE.layout, [*CAPTURE.layout.required, *CAPTURE.layout.optional])
+    for _, _, line, each in in_order_of_time(checked_segments(path, note)):
+        # Its blocks are cut by bytes, so there may be a few more than its tokens fill.
+        hash_ids = each.hash_ids[: -(-each.input_tokens // BLOCK_TOKENS)]
+        sizes = (each.input_tokens, each.output_tokens)
+        table.add_row(line, [each.time, *sizes, each.tenant, each.outcome, each.streamed, hash_ids])
+    return table
 
 
 def _requests_in(
     table: Table, form: TraceFormat, new_hash: Callable[[], int], note: Note
 ) -> list[TraceRequest]:
-    failed = table.keep_rows([each.casefold() in _OUTCOMES_WITH_A_SIZE for each in table.texts("outcome")])
+    failed = table.keep_rows([each.casefold() in OUTCOMES_WITH_A_SIZE for each in table.texts("outcome")])
     if form.no_output_means_failed:
         failed += table.keep_rows([tokens > 0 for tokens in _token_counts(table, form.output_tokens)])
     if not table.lines:
@@ -59,8 +68,8 @@ def _requests_in(
 def _token_counts(table: Table, column: str) -> list[int]:
     counts = table.integers(column)
     for row, tokens in enumerate(counts):
-        if not 0 <= tokens <= _MAX_TOKENS:
-            raise table.error(row, column, f"is not between 0 and {_MAX_TOKENS:,}")
+        if not 0 <= tokens <= MAX_TOKENS:
+            raise table.error(row, column, f"is not between 0 and {MAX_TOKENS:,}")
     return counts
 
 

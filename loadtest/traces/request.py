@@ -5,6 +5,9 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 BLOCK_TOKENS = 512
+MAX_TOKENS = 100_000_000
+# The others never produced their output, so its length is unknown.
+OUTCOMES_WITH_A_SIZE = ("ok", "cancelled", "")
 
 
 class TraceRequest(Struct, frozen=True, gc=False):

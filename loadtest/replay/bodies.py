@@ -1,0 +1,109 @@
+"""From an item to the bytes that are sent. A recorded body keeps its fields and their order."""
+
+import hashlib
+import secrets
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import msgspec
+from msgspec import Raw, Struct
+
+from backends.served_models import ServedModel
+from gateway.dialects.routes import CHAT, COMPLETIONS, EMBEDDINGS, RESPONSES, Route
+from gateway.runs.answers import features_of
+from loadtest.replay.calibration import Calibration
+from loadtest.replay.endpoint import is_vllm
+from loadtest.replay.item import Item
+from loadtest.replay.prompts import made_up_prompt
+from loadtest.replay.settings import Settings
+
+_decode_fields = msgspec.json.Decoder(dict[str, Raw]).decode
+_FOR_EMBEDDINGS = Calibration(EMBEDDINGS, "", {}, template_tokens=2)  # the marks of its start and end
+
+
+class Target(NamedTuple):
+    model: ServedModel
+    calibration: Calibration | None  # if prompts are made up for it
+
+
+class Prepared(Struct):
+    id: str
+    due_s: float
+    route: Route
+    body: bytes
+    streamed: bool
+    features: list[str]
+    expected: Any
+    asked_tokens: tuple[int, int] | None  # the lengths of a made-up prompt and its answer
+
+
+class Preparer:
+    def __init__(self, settings: Settings, targets: Mapping[str | None, Target]) -> None:
+        self._settings = settings
+        self._targets = targets  # by the model that the source names
+        self._run_salt = secrets.token_bytes(16)
+
+    def prepare(self, item: Item) -> Prepared:
+        settings, (model, calibration) = self._settings, self._targets[item.model]
+        route, asked_tokens = item.route, None
+        fields: dict[str, Any]
+        if item.body is not None:
+            fields = _decode_fields(item.body)
+            self._cap_output(fields, route)
+        else:
+            way = _FOR_EMBEDDINGS if route is EMBEDDINGS or calibration is None else calibration
+            route = way.route
+            fields, asked_tokens = self._made_up(item, way)
+        fields["model"] = model.id
+        if route is not EMBEDDINGS:
+            self._set_generation(fields, route, model)
+        body = msgspec.json.encode(fields)
+        return Prepared(
+            item.id,
+            item.time_s / settings.speed if settings.speed else 0.0,
+            route,
+            body,
+            settings.stream and route is not EMBEDDINGS,
+            features_of(route.name, body),
+            item.expected,
+            asked_tokens,
+        )
+
+    def _made_up(self, item: Item, way: Calibration) -> tuple[dict[str, Any], tuple[int, int] | None]:
+        settings = self._settings
+        lengths = settings.fitted(item.input_tokens, settings.capped_output(item.output_tokens))
+        words = way.words_for(lengths[0])
+        text = made_up_prompt(words, item.hash_ids, item.id, settings.seed, way.tokens_per_word)
+        if way.route is EMBEDDINGS:
+            return way.prompt_field(text), None
+        return {**way.prompt_field(text), way.limit_key: lengths[1], **way.fields}, lengths
+
+    def _cap_output(self, fields: dict[str, Any], route: Route) -> None:
+        if (cap := self._settings.max_output_tokens) is None or not route.limit_keys:
+            return
+        limits = {key: _number(fields.get(key)) for key in (*route.limit_keys, "min_tokens")}
+        fields.update({key: cap for key, limit in limits.items() if limit is not None and limit > cap})
+        if all(limits[key] is None for key in route.limit_keys):
+            fields[route.limit_keys[-1]] = min(cap, route.default_limit_tokens or cap)
+
+    def _set_generation(self, fields: dict[str, Any], route: Route, model: ServedModel) -> None:
+        fields["stream"] = self._settings.stream
+        if not self._settings.stream:
+            fields.pop("stream_options", None)
+        elif route is CHAT or route is COMPLETIONS:
+            fields["stream_options"] = {"include_usage": True}
+        if self._settings.temperature is not None:
+            fields["temperature"] = self._settings.temperature
+        if route is RESPONSES:
+            fields["store"] = False
+        if is_vllm(model):
+            # Or a second run would find the first one's prompts in the prefix cache, and seem faster.
+            own_salt = bytes(fields.get("cache_salt", b""))
+            fields["cache_salt"] = hashlib.blake2s(own_salt, key=self._run_salt, digest_size=16).hexdigest()
+
+
+def _number(value: Raw | None) -> float | None:
+    with suppress(msgspec.DecodeError):
+        return None if value is None else msgspec.json.decode(value, type=float, strict=False)
+    return None

@@ -1,0 +1,79 @@
+"""The server that a run goes to: how to reach it, and what it says of itself."""
+
+import ipaddress
+import urllib.request
+from contextlib import suppress
+
+import msgspec
+
+from backends.address import Address
+from backends.httpx_transport import HttpxTransport
+from backends.pool import PoolTransport
+from backends.probe import ProbeError, Prober, ServedModel
+from backends.transport import Headers, Transport
+from policies.errors import FareboxError, InputError
+
+KEY_VARIABLE = "FAREBOX_API_KEY"
+
+_REPLAY_HEADER = "x-farebox-replay"
+_CONNECT_TIMEOUT_S = 30.0
+_PROBE_TIMEOUT_S = 120.0
+_MODELS_TO_NAME = 10
+
+
+class _Version(msgspec.Struct):
+    version: str
+
+
+class Endpoint(Prober):
+    def __init__(self, address: Address, key: str | None) -> None:
+        if key and not (key.isascii() and key.isprintable()):
+            raise InputError(f"{KEY_VARIABLE} holds a character that cannot be in a key")
+        self._proxied = _is_proxied(address)
+        super().__init__(address, key, None, _PROBE_TIMEOUT_S, trust_env=self._proxied)
+        self._client.headers[_REPLAY_HEADER] = "1"
+
+    def transport(self) -> Transport:
+        headers: Headers = [(_REPLAY_HEADER.encode(), b"1"), (b"user-agent", b"farebox")]
+        if self._api_key:
+            headers.append((b"authorization", b"Bearer " + self._api_key.encode()))
+        kind = HttpxTransport if self._proxied else PoolTransport
+        return kind(self._address, headers, _CONNECT_TIMEOUT_S)
+
+    async def engine_version(self) -> str | None:
+        with suppress(ProbeError, ValueError):
+            reply = await self._fetch(self._address.root_path + "/version")
+            return msgspec.json.decode(reply.body, type=_Version).version[:100]
+        return None
+
+    def failure(self, error: ProbeError) -> FareboxError:
+        if error.status in (401, 403):
+            return InputError(f"{self._address.root_url}: {error}; put its key in {KEY_VARIABLE}")
+        return FareboxError(f"{self._address.root_url}: {error}")
+
+
+def model_for(recorded: str | None, chosen: str | None, served: dict[str, ServedModel]) -> ServedModel:
+    wanted = chosen or recorded
+    if wanted in served:
+        return served[wanted]
+    # Hosted APIs answer to names that they do not list. vLLM does not.
+    if wanted and (not served or (chosen and not all(map(is_vllm, served.values())))):
+        return ServedModel(wanted)
+    if not chosen and len(served) == 1:
+        return next(iter(served.values()))
+    names = ", ".join(list(served)[:_MODELS_TO_NAME]) + (", ..." if len(served) > _MODELS_TO_NAME else "")
+    cause = f"the endpoint does not serve {wanted!r}" if wanted else "the source names no model"
+    raise InputError(f"{cause}; choose one with --model" + (f": {names}" if names else ""))
+
+
+def is_vllm(model: ServedModel) -> bool:
+    return model.owned_by == "vllm"
+
+
+def _is_proxied(address: Address) -> bool:
+    with suppress(ValueError):
+        if address.host == "localhost" or ipaddress.ip_address(address.host).is_loopback:
+            return False
+    proxies = urllib.request.getproxies()
+    has_proxy = "all" in proxies or ("https" if address.tls else "http") in proxies
+    return has_proxy and not urllib.request.proxy_bypass(address.host_header)

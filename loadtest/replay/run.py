@@ -1,0 +1,169 @@
+"""A replay from start to end: check the source, ask the endpoint, send, and record."""
+
+import asyncio
+import signal
+from contextlib import closing
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from importlib import import_module
+from pathlib import Path
+from time import perf_counter, process_time
+from typing import Any, NamedTuple
+
+import msgspec
+import uvloop
+
+from backends.address import Address
+from gateway.runs.records import FORMAT_VERSION, Engine, RunEnd, RunHeader
+from loadtest.replay.bodies import Preparer, Target
+from loadtest.replay.endpoint import Endpoint
+from loadtest.replay.exchange import Exchange
+from loadtest.replay.item import Note
+from loadtest.replay.plan import Plan, plan_for, targets_for
+from loadtest.replay.prices import Prices
+from loadtest.replay.run_file import RunFile, check_free
+from loadtest.replay.sender import Sender, claim_sockets
+from loadtest.replay.settings import Settings
+from loadtest.replay.tally import Tally
+from loadtest.replay.wording import closing_warnings, pace_warnings
+from policies.errors import FareboxError, InputError
+from policies.money import format_usd
+
+_MAX_WARNINGS = 100
+_FIRST_PROGRESS_S, _LONGEST_PROGRESS_S = 2.0, 15.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Order:
+    source: str
+    address: Address
+    out: Path
+    settings: Settings
+    prices: Prices
+    model: str | None = None
+    keep_text: bool = True
+    overwrite: bool = False
+
+
+class Outcome(NamedTuple):
+    summary: dict[str, Any]
+    stopped_by: int | None  # a signal's number
+
+
+def replay(order: Order, key: str | None, note: Note) -> Outcome:
+    check_free(order.out, order.source, overwrite=order.overwrite)
+    run = _Run(order, note)
+    return uvloop.run(run.run(plan_for(order.source, order.settings, run.warn), key))
+
+
+class _Run:
+    _file: RunFile
+    _sender: Sender
+
+    def __init__(self, order: Order, note: Note) -> None:
+        self._order = order
+        self._note = note
+        self._warnings: list[str] = []
+        self._tally = Tally()
+        self._paced = False
+        self._stopped_by: int | None = None
+
+    def warn(self, text: str) -> None:
+        self._note(f"warning: {text}")
+        if len(self._warnings) < _MAX_WARNINGS:
+            self._warnings.append(text)
+
+    async def run(self, plan: Plan, key: str | None) -> Outcome:
+        order, settings, sockets = self._order, plan.settings, claim_sockets()
+        if (settings.concurrency or 0) > sockets:
+            raise InputError(f"--concurrency: at most {sockets:,} requests can be in flight here")
+        if plan.survey.counts["expected"] and not order.keep_text:
+            self.warn("--no-text also leaves out the expected answers, so accuracy cannot be scored")
+        if plan.survey.counts["made_up"] < plan.survey.requests:
+            import_module("gateway.runs.validation")  # or the first answer with a schema stalls the loop
+        endpoint = Endpoint(order.address, key)
+        try:
+            targets = await targets_for(plan, endpoint, order.model, self.warn)
+            version = await endpoint.engine_version()
+        finally:
+            await endpoint.close()
+        requests, transport = map(Preparer(settings, targets).prepare, plan.items()), endpoint.transport()
+        places = settings.concurrency or sockets
+        self._sender = Sender(requests, transport, places, settings.timeout_s, self._record)
+        self._paced = settings.speed is not None
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, self._stop, number)
+        try:
+            with closing(RunFile(order.out, overwrite=order.overwrite)) as self._file:
+                self._file.write(self._header(plan, targets, version))
+                return Outcome(await self._send(plan), self._stopped_by)
+        finally:
+            await transport.close()
+            for number in (signal.SIGINT, signal.SIGTERM):
+                asyncio.get_running_loop().remove_signal_handler(number)
+
+    def _header(self, plan: Plan, targets: dict[str | None, Target], version: str | None) -> RunHeader:
+        hourly_nano = self._order.prices.hourly_nano
+        engine = Engine(
+            name=self._order.address.root_url,
+            models=sorted({target.model.id for target in targets.values()}),
+            version=version,
+            usd_per_hour=None if hourly_nano is None else format_usd(hourly_nano),
+        )
+        started, settings = datetime.now(UTC).isoformat(), msgspec.structs.asdict(plan.settings)
+        source = plan.source.name.encode(errors="replace").decode()  # a file's name may not be text
+        return RunHeader(FORMAT_VERSION, started, plan.survey.digest, settings, source, engine)
+
+    async def _send(self, plan: Plan) -> dict[str, Any]:
+        sender, tally, planned, speed = self._sender, self._tally, plan.survey.requests, plan.settings.speed
+        pace = f"over {_clock(plan.survey.span_s / speed)}" if speed else None
+        self._note(f"sending {planned:,} request(s) {pace or f'{plan.settings.concurrency:,} at a time'}")
+        progress, cpu_before_s = asyncio.create_task(self._show_progress(planned)), process_time()
+        began_s = perf_counter()
+        try:
+            await sender.run()
+        except FareboxError as error:
+            duration_s = perf_counter() - (sender.start_s or began_s)
+            self._file.write(RunEnd(round(duration_s, 6), True, [*self._warnings, str(error)]))
+            raise
+        finally:
+            progress.cancel()
+        ended_s, cpu_s = perf_counter(), process_time() - cpu_before_s
+        summary = tally.summary(ended_s - sender.start_s)
+        for warning in (
+            *pace_warnings(summary, cpu_s / (ended_s - began_s), self._paced and sender.held_back),
+            *closing_warnings(tally, planned, abandoned=len(sender.in_flight)),
+        ):
+            self.warn(warning)
+        interrupted = tally.ended < planned
+        self._file.write(RunEnd(summary["duration_s"], interrupted, self._warnings))
+        rent_nano = self._order.prices.rent_nano(summary["duration_s"])
+        rent_usd = None if rent_nano is None else format_usd(rent_nano)
+        return summary | {"rent_usd": rent_usd, "interrupted": interrupted, "warnings": self._warnings}
+
+    def _record(self, exchange: Exchange, share_s: float) -> None:
+        result = exchange.result(self._sender.start_s, paced=self._paced, keep_text=self._order.keep_text)
+        if (cost_nano := self._order.prices.nano_for(result, share_s, exchange.fare_header)) is not None:
+            result.usd = format_usd(cost_nano)
+        self._file.write(result)
+        self._tally.add(result, cost_nano, exchange.request.asked_tokens)
+        if result.error and self._tally.errors[result.error] == 1:
+            self._note(f"request {result.id} is the first to fail with {result.error}")
+
+    def _stop(self, number: int) -> None:
+        self._stopped_by = number
+        self._sender.stop()
+
+    async def _show_progress(self, planned: int) -> None:
+        sender, tally, wait_s = self._sender, self._tally, _FIRST_PROGRESS_S
+        while True:
+            await asyncio.sleep(wait_s)
+            wait_s = min(2 * wait_s, _LONGEST_PROGRESS_S)
+            self._note(
+                f"{_clock(perf_counter() - sender.start_s)}: {tally.ended:,} of {planned:,} ended, "
+                f"{tally.ended - tally.answered:,} failed, {len(sender.in_flight):,} in flight"
+            )
+
+
+def _clock(seconds: float) -> str:
+    return str(timedelta(seconds=min(round(seconds), 10**12)))

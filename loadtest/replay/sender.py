@@ -1,0 +1,176 @@
+"""Sending requests when they are due, or whenever one of a fixed number of places is free.
+
+- It runs in short callbacks on one loop, since a long one would delay and mistime the other requests.
+- Bodies are prepared ahead, just after sending, when the next request is furthest off.
+- A request that the limits on memory and sockets hold back is late, and is recorded so.
+"""
+
+import asyncio
+import gc
+import resource
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from itertools import takewhile
+from time import perf_counter
+
+from backends.transport import Transport
+from loadtest.replay.bodies import Prepared
+from loadtest.replay.exchange import Exchange
+
+MAX_IN_FLIGHT = 10_000
+_MAX_BYTES_IN_FLIGHT = 1024 * 2**20
+_SPARE_FILES = 100
+_AHEAD_REQUESTS = 2000
+_AHEAD_BYTES = 64 * 2**20
+_TURN_S = 0.001  # also the resolution of the loop's timers
+_SWEEP_S = 0.05
+
+Ended = Callable[[Exchange, float], None]  # with its share of the seconds that it was in flight
+
+
+class Sender:
+    def __init__(
+        self, requests: Iterator[Prepared], transport: Transport, places: int, timeout_s: float, ended: Ended
+    ) -> None:
+        self.start_s = 0.0
+        self.held_back = False
+        self.in_flight: dict[Exchange, float] = {}  # oldest first, each with `_share_s` at its start
+        self._requests: Iterator[Prepared] | None = requests
+        self._transport = transport
+        self._places = places
+        self._timeout_s = timeout_s
+        self._ended = ended
+        self._ready: deque[Prepared] = deque()
+        self._ready_bytes = self._bytes_in_flight = 0
+        self._share_s = self._shared_until_s = 0.0
+        self._loop = asyncio.get_running_loop()
+        self._done: asyncio.Future[None] = self._loop.create_future()
+        self._next_turn: asyncio.Handle | None = None
+
+    async def run(self) -> None:
+        """Until all have ended, or `stop`. Those that it then abandons stay in `in_flight`."""
+        while self._can_prepare():
+            self._prepare_one()
+        with _short_collections():
+            self.start_s = perf_counter()
+            self._turn()
+            try:
+                while not (await asyncio.wait([self._done], timeout=_SWEEP_S))[0]:
+                    self._sweep()
+                self._done.result()
+            finally:
+                self.stop()
+                for exchange in self.in_flight:
+                    exchange.abort()
+
+    def stop(self, error: Exception | None = None) -> None:
+        if self._done.done():
+            return
+        if error is None:
+            self._done.set_result(None)
+        else:
+            self._done.set_exception(error)
+
+    def _turn(self) -> None:
+        self._next_turn = None
+        if self._done.done():
+            return
+        try:
+            until_s = perf_counter() + _TURN_S
+            while self._ready and self._wait_s() == 0 and perf_counter() < until_s:
+                self._send(self._ready.popleft())
+            while self._can_prepare() and (not self._ready or self._wait_s() != 0):
+                self._prepare_one()
+                if perf_counter() >= until_s:
+                    break
+        except Exception as error:  # noqa: BLE001 - `run` raises it; the loop would only log it
+            self.stop(error)
+            return
+        wait_s = self._wait_s() if self._ready else None
+        if wait_s == 0 or self._can_prepare():
+            self._next_turn = self._loop.call_soon(self._turn)
+        elif wait_s is not None:
+            # A long timer drifts from the clock that lateness is measured by.
+            self._next_turn = self._loop.call_later(min(max(wait_s, _TURN_S), 1.0), self._turn)
+        elif not self.in_flight:
+            self.stop()
+
+    def _wait_s(self) -> float | None:
+        """Until the next request can go. None if that takes another's ending."""
+        wait_s = self.start_s + self._ready[0].due_s - perf_counter()
+        if wait_s > 0:
+            return wait_s
+        if len(self.in_flight) < self._places and self._bytes_in_flight < _MAX_BYTES_IN_FLIGHT:
+            return 0.0
+        self.held_back = True
+        return None
+
+    def _can_prepare(self) -> bool:
+        has_room = len(self._ready) < _AHEAD_REQUESTS and self._ready_bytes < _AHEAD_BYTES
+        return has_room and self._requests is not None
+
+    def _prepare_one(self) -> None:
+        if self._requests is None or (request := next(self._requests, None)) is None:
+            self._requests = None
+        else:
+            self._ready.append(request)
+            self._ready_bytes += len(request.body)
+
+    def _send(self, request: Prepared) -> None:
+        self._ready_bytes -= len(request.body)
+        self._bytes_in_flight += len(request.body)
+        share_s = self._share_until_now_s()
+        self.in_flight[Exchange(request, self._transport, self._end)] = share_s
+
+    def _end(self, exchange: Exchange) -> None:
+        share_s = self._share_until_now_s() - self.in_flight.pop(exchange)
+        self._bytes_in_flight -= len(exchange.request.body)
+        try:
+            self._ended(exchange, share_s)
+        except Exception as error:  # noqa: BLE001 - as above
+            self.stop(error)
+        if self._next_turn is None:
+            self._next_turn = self._loop.call_soon(self._turn)
+
+    def _share_until_now_s(self) -> float:
+        """The seconds that a request would have had to itself, had it been in flight all along."""
+        now_s = perf_counter()
+        if self.in_flight:
+            self._share_s += (now_s - self._shared_until_s) / len(self.in_flight)
+        self._shared_until_s = now_s
+        return self._share_s
+
+    def _sweep(self) -> None:
+        self._transport.retire_idle()
+        oldest_kept_s = perf_counter() - self._timeout_s
+        for exchange in list(takewhile(lambda each: each.sent_at_s < oldest_kept_s, self.in_flight)):
+            exchange.abort()
+            exchange.on_failure("timeout")
+
+
+def claim_sockets() -> int:
+    """Raise the limit on open files as far as is useful, and return how many requests can be in flight."""
+    wanted = MAX_IN_FLIGHT + _SPARE_FILES
+    soft, hard = (
+        wanted if limit == resource.RLIM_INFINITY else min(limit, wanted)
+        for limit in resource.getrlimit(resource.RLIMIT_NOFILE)
+    )
+    if soft < hard:
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (hard, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+            soft = hard
+    return max(1, soft - _SPARE_FILES)
+
+
+@contextmanager
+def _short_collections() -> Iterator[None]:
+    """One collection over the imports and the source would pause the loop for tens of milliseconds."""
+    thresholds = gc.get_threshold()
+    gc.freeze()
+    gc.set_threshold(1000, 3, 10_000)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+        gc.unfreeze()

@@ -1,0 +1,65 @@
+"""Recognising what a user asked to replay."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from pathlib import Path
+
+from gateway.dialects.routes import CHAT, ROUTES
+from loadtest.replay.batch import batch_items, is_batch
+from loadtest.replay.item import Item, Note, Source
+from loadtest.replay.workloads import WORKLOADS
+from loadtest.traces import TraceRequest, read_traces
+from loadtest.traces.captures import Segment, checked_segments, in_order_of_time, is_capture, is_unsized
+from policies.errors import InputError
+
+_BATCH_CONCURRENCY = 8
+_ROUTES_BY_NAME = {route.name: route for route in ROUTES.values()}
+
+
+def open_source(name: str, seed: int, note: Note) -> Source:
+    if workload := WORKLOADS.get(name):
+        return Source(name, partial(_trace_items, name, workload.requests(seed)), workload.concurrency)
+    path = Path(name)
+    if not name or not path.exists():
+        raise InputError(f"{name}: there is no such file, folder or workload ({', '.join(WORKLOADS)})")
+    if is_capture(path):
+        segments = checked_segments(path, note)
+        if unsized := sum(segment.unsized for segment in segments):
+            note(f"{path}: left out {unsized:,} request(s) that failed or were refused, and have no text")
+        return Source(name, partial(_captured_items, segments))
+    if not path.is_file():
+        raise InputError(f"{name}: a source is read more than once, so save it to a file first")
+    if is_batch(path):
+        return Source(name, partial(batch_items, path), _BATCH_CONCURRENCY)
+    return Source(name, partial(_trace_items, name, read_traces([path], note)))
+
+
+def _trace_items(name: str, requests: Sequence[TraceRequest]) -> Iterator[Item]:
+    for number, request in enumerate(requests, 1):
+        yield Item(
+            id=str(number),
+            place=name,
+            route=CHAT,
+            time_s=request.time_s - requests[0].time_s,
+            input_tokens=request.input_tokens,
+            output_tokens=request.output_tokens,
+            hash_ids=request.block_hashes,
+        )
+
+
+def _captured_items(segments: list[Segment]) -> Iterator[Item]:
+    for at_s, path, line, request in in_order_of_time(segments):
+        if is_unsized(request):
+            continue
+        yield Item(
+            id=request.id,
+            place=f"{path}:{line}",
+            route=_ROUTES_BY_NAME[request.route],
+            time_s=at_s - segments[0].first_at_s,
+            model=request.model,
+            body=bytes(request.body) or None,
+            input_tokens=request.input_tokens,
+            output_tokens=request.output_tokens,
+            hash_ids=request.hash_ids,
+            expected=request.expected,
+        )

@@ -1,0 +1,133 @@
+"""Reading a capture, which is one file or a folder of segments, without holding it in memory."""
+
+import heapq
+import re
+from collections.abc import Callable, Iterator
+from datetime import UTC, datetime
+from itertools import count, islice
+from pathlib import Path
+from typing import NamedTuple
+
+from gateway.dialects.routes import ROUTES
+from gateway.runs.files import read_records
+from gateway.runs.records import Captured, CaptureHeader
+from loadtest.traces.request import MAX_TOKENS, OUTCOMES_WITH_A_SIZE
+from policies.errors import InputError
+
+# Requests are written as they end. One that lasted longer than this window of others comes out late.
+WINDOW_REQUESTS = 50_000
+_WINDOW_BYTES = 256 * 2**20
+
+_OPENING_BYTES = 4096
+_KIND = re.compile(rb'"farebox"\s*:\s*"(capture|request|run|result)"')
+_ROUTE_NAMES = [route.name for route in ROUTES.values()]
+
+
+class Entry(NamedTuple):
+    at_s: float  # since the epoch
+    path: Path
+    line: int
+    request: Captured
+
+
+class Segment(NamedTuple):
+    first_at_s: float
+    path: Path
+    requests: int  # when it was checked; a gateway may still be adding more
+    unsized: int
+
+
+def is_capture(path: Path) -> bool:
+    if (kind := _kind_of(path)) in (b"run", b"result"):
+        raise InputError(f"{path}:1: this is a run, which holds answers and no requests")
+    return kind is not None or path.is_dir()
+
+
+def is_unsized(request: Captured) -> bool:
+    """Whether nothing tells how long its answer would have been."""
+    return not request.body and request.outcome not in OUTCOMES_WITH_A_SIZE
+
+
+def checked_segments(path: Path, note: Callable[[str], None]) -> list[Segment]:
+    """Reads every line, so that a damaged one is found before any is used."""
+    segments = []
+    for file in _files_in(path, note) if path.is_dir() else [path]:
+        warnings: list[str] = []
+        first_at_s, requests, unsized = float("inf"), 0, 0
+        for entry in _entries(file, warnings):
+            first_at_s, requests = min(first_at_s, entry.at_s), requests + 1
+            unsized += is_unsized(entry.request)
+        for warning in warnings:
+            note(warning)
+        if requests:
+            segments.append(Segment(first_at_s, file, requests, unsized))
+    if not segments:
+        raise InputError(f"{path}: no captured request is here")
+    return sorted(segments)
+
+
+def in_order_of_time(segments: list[Segment]) -> Iterator[Entry]:
+    window: list[tuple[float, str, int, Entry]] = []
+    held_bytes, arrival = 0, count()
+    for entry in _interleaved(segments):
+        heapq.heappush(window, (entry.at_s, entry.request.id, next(arrival), entry))
+        held_bytes += len(entry.request.body)
+        while len(window) > WINDOW_REQUESTS or held_bytes > _WINDOW_BYTES:
+            earliest = heapq.heappop(window)[-1]
+            held_bytes -= len(earliest.request.body)
+            yield earliest
+    while window:
+        yield heapq.heappop(window)[-1]
+
+
+def _interleaved(segments: list[Segment]) -> Iterator[Entry]:
+    """Reads on in the segment that is furthest behind, so only those that overlap are open at once."""
+    readers = [
+        (segment.first_at_s, number, islice(_entries(segment.path, []), segment.requests))
+        for number, segment in enumerate(segments)
+    ]
+    while readers:
+        _, number, entries = readers[0]
+        if (entry := next(entries, None)) is None:
+            heapq.heappop(readers)
+        else:
+            heapq.heapreplace(readers, (entry.at_s, number, entries))
+            yield entry
+
+
+def _kind_of(path: Path) -> bytes | None:
+    try:
+        if not path.is_file():  # a pipe can be read only once
+            return None
+        with path.open("rb") as file:
+            found = _KIND.search(file.read(_OPENING_BYTES).lstrip().partition(b"\n")[0])
+    except OSError as error:
+        raise InputError(f"{path}: the file cannot be read ({error.strerror})") from None
+    return found[1] if found else None
+
+
+def _files_in(folder: Path, note: Callable[[str], None]) -> Iterator[Path]:
+    for file in sorted(folder.rglob("[!.]*")):
+        if _kind_of(file) in (b"capture", b"request"):
+            yield file
+        elif file.is_file():
+            note(f"{file}:1: this does not start as a capture does, and was left out")
+
+
+def _entries(path: Path, warnings: list[str]) -> Iterator[Entry]:
+    for line, record in read_records(path, warnings):
+        if isinstance(record, CaptureHeader):
+            continue
+        if not isinstance(record, Captured):
+            raise InputError(f"{path}:{line}: this line belongs to a run, not to a capture")
+        if record.route not in _ROUTE_NAMES:
+            raise InputError(f"{path}:{line}: `route` must be one of {', '.join(_ROUTE_NAMES)}")
+        if not (0 <= record.input_tokens <= MAX_TOKENS and 0 <= record.output_tokens <= MAX_TOKENS):
+            raise InputError(f"{path}:{line}: a count of tokens is not between 0 and {MAX_TOKENS:,}")
+        if record.body and memoryview(record.body)[:1] != b"{":
+            raise InputError(f"{path}:{line}: `body` must be a JSON object")
+        try:
+            time = datetime.fromisoformat(record.time)
+        except ValueError:
+            raise InputError(f"{path}:{line}: `time` is not an ISO 8601 date and time") from None
+        yield Entry((time if time.tzinfo else time.replace(tzinfo=UTC)).timestamp(), path, line, record)
