@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Tests start hundreds of processes, and each would compile the project again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint bench bench-routing bench-ledger constraints
+.PHONY: demo test lint bench bench-routing bench-ledger bench-replay constraints
 
 # The demo needs no test tools, so it starts sooner without them.
 .venv/runnable: pyproject.toml constraints.txt
@@ -43,6 +43,9 @@ bench-routing: .venv/installed
 
 bench-ledger: .venv/installed
 	$(BIN)/python -m loadtest.ledger_bench
+
+bench-replay: .venv/installed
+	$(BIN)/python -m loadtest.replay.bench
 
 # Pins what .venv holds now.
 constraints:
