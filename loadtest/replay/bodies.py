@@ -43,6 +43,7 @@ class Preparer:
         self._settings = settings
         self._targets = targets  # by the model that the source names
         self._run_salt = secrets.token_bytes(16)
+        self._made_up_features: dict[tuple[str, str], list[str]] = {}  # by model and route
 
     def prepare(self, item: Item) -> Prepared:
         settings, (model, calibration) = self._settings, self._targets[item.model]
@@ -59,13 +60,19 @@ class Preparer:
         if route is not EMBEDDINGS:
             self._set_generation(fields, route, model)
         body = msgspec.json.encode(fields)
+        if item.body is not None:
+            features = features_of(route.name, body)
+        elif (kind := (model.id, route.name)) in self._made_up_features:
+            features = self._made_up_features[kind]
+        else:
+            features = self._made_up_features[kind] = features_of(route.name, body)
         return Prepared(
             item.id,
             item.time_s / settings.speed if settings.speed else 0.0,
             route,
             body,
             settings.stream and route is not EMBEDDINGS,
-            features_of(route.name, body),
+            features,
             item.expected,
             asked_tokens,
         )

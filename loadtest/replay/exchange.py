@@ -14,9 +14,16 @@ _MAX_TIMED_EVENTS = 1_000_000
 
 
 class Exchange:
-    def __init__(self, request: Prepared, transport: Transport, ended: Callable[["Exchange"], None]) -> None:
+    def __init__(
+        self,
+        request: Prepared,
+        transport: Transport,
+        heard: Callable[[], None],
+        ended: Callable[["Exchange"], None],
+    ) -> None:
         self.request = request
         self.fare_header: bytes | None = None
+        self._heard = heard
         self._ended = ended
         self._reader = AnswerReader(request.route.name, request.streamed)
         self._status: int | None = None
@@ -41,6 +48,7 @@ class Exchange:
             if self._reader.feed(data[start:end]) and len(self._outputs_at_s) < _MAX_TIMED_EVENTS:
                 self._outputs_at_s.append(now_s)
             start = end
+        self._heard()
 
     def on_end(self) -> None:
         self._ended_at_s = perf_counter()

@@ -96,6 +96,13 @@ class Sender:
         elif not self.in_flight:
             self.stop()
 
+    def _send_if_due(self) -> None:
+        """An engine's step wakes every stream at once, and the loop reads them all before it runs a timer."""
+        if self._ready and self._wait_s() == 0 and not self._done.done():
+            self._send(self._ready.popleft())
+            if self._next_turn is None:
+                self._next_turn = self._loop.call_soon(self._turn)
+
     def _wait_s(self) -> float | None:
         """Until the next request can go. None if that takes another's ending."""
         wait_s = self.start_s + self._ready[0].due_s - perf_counter()
@@ -121,7 +128,7 @@ class Sender:
         self._ready_bytes -= len(request.body)
         self._bytes_in_flight += len(request.body)
         share_s = self._share_until_now_s()
-        self.in_flight[Exchange(request, self._transport, self._end)] = share_s
+        self.in_flight[Exchange(request, self._transport, self._send_if_due, self._end)] = share_s
 
     def _end(self, exchange: Exchange) -> None:
         share_s = self._share_until_now_s() - self.in_flight.pop(exchange)
