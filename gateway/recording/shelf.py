@@ -110,6 +110,7 @@ def sweep(data_dir: Path, terms_of: Callable[[str], Terms | None], now_s: float)
                     if not (folder / LATEST).exists():
                         (folder / LATEST).unlink(missing_ok=True)
                     folder.rmdir()  # only if nothing is left
+            (data_dir / kind).rmdir()
 
 
 def trim(folder: Path, terms: Terms | None, now_s: float) -> None:

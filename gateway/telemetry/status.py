@@ -64,7 +64,9 @@ def _shadow(service: Service, rule: Rule) -> dict[str, Any]:
 
 
 def _backend(service: Service, replica: Replica, backend: Backend) -> dict[str, Any]:
-    prefill, decode = service.fleet.dispatcher_of(replica).token_prices(replica, monotonic())
+    dispatcher = service.fleet.dispatcher_of(replica)
+    prefill, decode = dispatcher.token_prices(replica, monotonic())
+    policy = dispatcher.settings.policy
     scrape = backend.scrape or Scrape()
     return {
         "name": replica.name,
@@ -81,7 +83,7 @@ def _backend(service: Service, replica: Replica, backend: Backend) -> dict[str, 
         "kv_usage": scrape.kv_usage,
         "prefill_usd_per_million": _price(prefill),
         "decode_usd_per_million": _price(decode),
-        "learned": None if backend.spec.billed_per_token else _learned(replica, service.config.policy),
+        "learned": None if backend.spec.billed_per_token else _learned(replica, policy),
     }
 
 

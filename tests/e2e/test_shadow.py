@@ -7,6 +7,8 @@ from decimal import Decimal
 import pytest
 
 from backends.simulated import Delay, HttpError, SimulatedServer, Stall
+from gateway.reports.rows import request_rows
+from gateway.reports.spend import spend_report
 from gateway.runs.files import read_records
 from tests.e2e.harness import EVERY_WAY, MODEL, Gateway, backend, bearer, body_for, eventually
 
@@ -32,12 +34,15 @@ def fleet(tmp_path_factory):
             admin_key=ADMIN,
             log_level="debug",
             learn=False,
+            scrape_interval="0.5s",
+            probe_interval="2s",
             backends=[
                 backend("real", real, 3600, api_key=BACKEND_KEY),
                 backend("candidate", candidate, 1800, api_key=BACKEND_KEY),
                 {"name": "hosted", "url": hosted.url, "usd_per_million_tokens": {"input": 1, "output": 1}},
             ],
             shadow=[RULE, {"to": "hosted", "sample": "100%"}],
+            rules=[{"when": {"tenant": "text", "route": "completions"}, "never": "candidate"}],
             tenants=[
                 tenant("plain", budget={"usd": 1000, "per": "month"}),
                 tenant("text", capture={"mode": "text"}),
@@ -140,13 +145,22 @@ def test_a_prompt_is_copied_only_where_its_tenant_may_go(gateway, fleet):
     _, _, candidate, hosted = fleet
     for name in ("pinned", "plain", "shape"):
         assert gateway.post(CHAT, key=KEYS[name], user=f"from-{name}").status_code == 200
+    assert gateway.post("completions", key=KEYS["text"], user="barred").status_code == 200
     eventually(lambda: not any(rule["in_flight"] for rule in gateway.status()["shadow"]))
     users = [
         {one.json().get("user") for one in server.requests} - {None, "someone"}
         for server in (candidate, hosted)
     ]
     assert users == [{"from-plain", "from-shape"}, {"from-shape"}]
+
+
+def test_a_candidate_takes_real_traffic_only_once_its_rule_is_removed(gateway):
+    rules = gateway.config["shadow"]
     assert gateway.post(CHAT, key=KEYS["plain"], model="other").status_code == 404
+    gateway.reload(shadow=rules[1:])
+    assert gateway.went_to(key=KEYS["plain"], model="other") == "candidate"
+    gateway.reload(shadow=rules)
+    assert gateway.backends()["candidate"]["copies_only"]
 
 
 def test_prompts_are_only_in_text_captures_and_keys_are_nowhere(gateway, fleet):
@@ -211,12 +225,13 @@ def test_shutdown_ends_a_hanging_copy_and_the_books_add_up(fleet):
     eventually(lambda: candidate.in_flight == 1 and hosted.requests and not hosted.in_flight)
     assert gateway.stop() == 0
 
-    report, rows = gateway.run("report", "--by", "backend"), gateway.run("requests")
+    data_dir = gateway.folder / "farebox-data"
+    report, rows = spend_report(data_dir, by="backend"), list(request_rows(data_dir))
     lines = {name: Decimal(usd) for name, usd in report["overhead_usd"].items()}
     assert lines["shadow"] > 0
     assert lines["replay"] > 0
     assert sum(lines.values()) + sum(Decimal(row["cost_usd"]) for row in rows) == Decimal(report["total_usd"])
-    assert {row["backend"] for row in rows} <= {"real", None}
+    assert {row["backend"] for row in rows if row["model"] != "other"} <= {"real", None}
     assert {row["tenant"] for row in rows} <= set(KEYS)
     assert sum(row["requests"] for row in report["rows"]) == len(rows)
     assert not any(count for one in report["bypass"] for key, count in one.items() if key.endswith("_tokens"))
@@ -224,7 +239,7 @@ def test_shutdown_ends_a_hanging_copy_and_the_books_add_up(fleet):
         one for one in real.requests + candidate.requests if BACKEND_KEY not in one.headers["authorization"]
     ]
 
-    for folder in (gateway.folder / "farebox-data/shadow/candidate").iterdir():
+    for folder in (data_dir / "shadow/candidate").iterdir():
         runs = [[one for _, one in read_records(folder / f"{s}.jsonl", [])] for s in ("real", "shadow")]
         (first, *first_results, _), (second, *second_results, _) = runs
         assert (first.inputs, first.settings) == (second.inputs, second.settings)

@@ -66,7 +66,7 @@ def test_no_record_outlives_its_time_even_after_the_capture_is_switched_off(tmp_
     started(tmp_path, Terms(100 * DAY_S, 2**20), NOW_S + 8 * DAY_S)
     assert len(files(tmp_path)) == 6
     started(tmp_path, None, NOW_S + 10 * DAY_S)
-    assert sorted(path.name for path in tmp_path.rglob("*")) == ["captures", "shadow"]
+    assert list(tmp_path.iterdir()) == []
 
 
 def test_a_shorter_keep_applies_to_old_segments_and_other_files_are_left(tmp_path):
