@@ -42,6 +42,9 @@ def _print_table(data: dict[str, Any]) -> None:
             output.print_text(f"{backend['name']}: {backend['reason']}")
         elif backend["running"] is None and backend["usd_per_hour"] is not None:
             output.print_text(f"{backend['name']}: no vLLM metrics, so routing uses the gateway's own counts")
+    for rule in data["shadow"]:
+        counts = ", ".join(f"{rule[key]:,} {key}" for key in ("sent", "dropped", "failed"))
+        output.print_text(f"{rule['to']} takes copies only: {counts}. Its runs are in {rule['runs']}.")
     if not data["ledger"]["database_healthy"]:
         output.print_text("The ledger's database is not being written; requests are kept in the journal.")
     output.print_fields(_routing_fields(data))

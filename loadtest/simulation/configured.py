@@ -22,7 +22,7 @@ def scenario_from_config(
     """The rented backends, each with its `profile`, or else its `hardware`, as the simulated truth."""
     settings = routing_settings(config)
     backends = []
-    for backend in config.backends:
+    for backend in config.live_backends:
         if backend.billed_per_token:
             note(f"{backend.name} is billed per token, so it is left out")
             continue
