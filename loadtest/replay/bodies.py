@@ -2,7 +2,7 @@
 
 import hashlib
 import secrets
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -18,7 +18,7 @@ from loadtest.replay.item import Item
 from loadtest.replay.prompts import made_up_prompt
 from loadtest.replay.settings import Settings
 
-_decode_fields = msgspec.json.Decoder(dict[str, Raw]).decode
+_decode_fields: Callable[[bytes], dict[str, Any]] = msgspec.json.Decoder(dict[str, Raw]).decode
 _FOR_EMBEDDINGS = Calibration(EMBEDDINGS, "", {}, template_tokens=2)  # the marks of its start and end
 
 
@@ -48,7 +48,6 @@ class Preparer:
     def prepare(self, item: Item) -> Prepared:
         settings, (model, calibration) = self._settings, self._targets[item.model]
         route, asked_tokens = item.route, None
-        fields: dict[str, Any]
         if item.body is not None:
             fields = _decode_fields(item.body)
             self._cap_output(fields, route)

@@ -124,7 +124,7 @@ def _entries(path: Path, warnings: list[str]) -> Iterator[Entry]:
             raise InputError(f"{path}:{line}: `route` must be one of {', '.join(_ROUTE_NAMES)}")
         if not (0 <= record.input_tokens <= MAX_TOKENS and 0 <= record.output_tokens <= MAX_TOKENS):
             raise InputError(f"{path}:{line}: a count of tokens is not between 0 and {MAX_TOKENS:,}")
-        if record.body and memoryview(record.body)[:1] != b"{":
+        if record.body and memoryview(record.body)[0] != ord("{"):
             raise InputError(f"{path}:{line}: `body` must be a JSON object")
         try:
             time = datetime.fromisoformat(record.time)
