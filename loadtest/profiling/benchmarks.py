@@ -46,6 +46,7 @@ class Run(NamedTuple):
     setup: Setup
     load: Load
     latency_s: float  # of a whole request, with `load.concurrency` always in flight
+    decode_s: float  # the part after its first token; zero if not stated
     is_median: bool = False
 
 
@@ -103,7 +104,8 @@ def _bench_runs(table: Table) -> Iterator[Run | _Unusable]:
             load = Load(in_flight, max(1, round(inputs / completed)), max(1, round(outputs / completed)))
             # In a single wave, the early finishers' latency leaves out some of the others' work.
             latency_s = _latency_s(load, ttft_ms, tpot_ms) if completed >= 2 * in_flight else None
-            yield Run(Setup(model), load, latency_s or duration_s * in_flight / completed)
+            latency_s = latency_s or duration_s * in_flight / completed
+            yield Run(Setup(model), load, latency_s, _decode_s(load, tpot_ms))
 
 
 def _table_runs(table: Table) -> Iterator[Run | _Unusable]:
@@ -132,13 +134,18 @@ def _table_runs(table: Table) -> Iterator[Run | _Unusable]:
             texts["engine"][row].casefold(),
         )
         is_median = texts["statistic"][row].casefold() == "median"
-        yield Run(setup, load, latency_s, is_median) if latency_s else _Unusable(_NO_LATENCY)
+        decode_s = _decode_s(load, tpot_ms[row])
+        yield Run(setup, load, latency_s, decode_s, is_median) if latency_s else _Unusable(_NO_LATENCY)
 
 
 def _latency_s(load: Load, ttft_ms: float, tpot_ms: float) -> float | None:
     if ttft_ms and (tpot_ms or load.output_tokens == 1):
-        return (ttft_ms + tpot_ms * (load.output_tokens - 1)) / 1000
+        return ttft_ms / 1000 + _decode_s(load, tpot_ms)
     return None
+
+
+def _decode_s(load: Load, tpot_ms: float) -> float:
+    return tpot_ms * (load.output_tokens - 1) / 1000
 
 
 def _numbers(table: Table, column: str, whole: bool = False) -> list[float]:

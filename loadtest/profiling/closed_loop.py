@@ -1,7 +1,7 @@
 """Benchmark runs as timings, and the limits that they imply.
 
 With C requests always in flight, of I tokens in and O out, one request's latency covers C requests' work and
-`max(O - 1 + ceil(I / chunk), C·I / chunk)` steps. Where KV space holds only some of the C, it covers more steps.
+`max(O - 1 + ceil(I / chunk), C·I / chunk)` steps. If KV space holds only some of the C, it covers more.
 """
 
 import math
@@ -17,9 +17,14 @@ from policies.errors import InputError
 _FEWEST_RUNS = 3
 _FEWEST_RUNS_TO_INFER = 10
 _CHUNK_SIZES = (512, 1024, 2048, 4096, 8192, 16_384)
-_KV_SIZES_TRIED = 60
+_LARGE_CHUNK_TOKENS = 8192
+_KV_SIZES_TRIED = 40
 # An inferred limit must cut the error to this share, and by more than noise.
 _CLEARLY_BETTER, _NOISE = 0.75, 0.002
+
+_ONE_OUTPUT_LENGTH = (
+    "every run has the same output length, so prefill cannot be told from decoding; add runs of another"
+)
 
 
 def measure_runs(runs: Sequence[Run], given: Limits, source: str, note: Callable[[str], None]) -> Measurement:
@@ -38,10 +43,12 @@ def measure_runs(runs: Sequence[Run], given: Limits, source: str, note: Callable
     if all(run.load.output_tokens == 1 for run in unqueued):
         raise InputError("every run has one output token, which says nothing of decoding; add longer runs")
     timings = _timings(unqueued, limits.chunk_tokens.value, None)
+    if limits.kv_tokens.basis == "inferred":
+        note("the KV capacity is inferred from those runs, and rough; give --kv-tokens if you know it")
     chips = int(setup.chips) if setup.chips else None
-    return Measurement(
-        source, timings, limits, setup.model or None, setup.hardware or None, chips, setup.precision
-    )
+    model, hardware = setup.model or None, setup.hardware or None
+    warnings = [_ONE_OUTPUT_LENGTH] if len({run.load.output_tokens for run in unqueued}) == 1 else []
+    return Measurement(source, timings, limits, model, hardware, chips, setup.precision, warnings)
 
 
 def queues(load: Load, kv_tokens: int | None) -> bool:
@@ -69,39 +76,52 @@ def _timings(runs: Sequence[Run], chunk_tokens: int | None, kv_tokens: int | Non
             latency_s,
             load.output_tokens - 1,
         )
-        for _, load, latency_s, _ in runs
+        for _, load, latency_s, *_ in runs
     ]
 
 
-def _infer_limits(runs: Sequence[Run], given: Limits) -> Limits:
-    """The KV capacity and the chunk size that fit best, where they fit clearly better than no such limit."""
-    kv_tokens, chunk_tokens = given.kv_tokens.value, given.chunk_tokens.value
+def _infer_limits(runs: Sequence[Run], limits: Limits) -> Limits:
+    if not limits.kv_tokens.value:
+        limits = limits._replace(kv_tokens=_infer_kv_tokens(runs, limits.chunk_tokens.value))
+    unqueued = [run for run in runs if not queues(run.load, limits.kv_tokens.value)]
+    if not limits.chunk_tokens.value and len(unqueued) >= _FEWEST_RUNS_TO_INFER:
+        error, size = min((_error(unqueued, size, None), size) for size in _CHUNK_SIZES)
+        if _clearly_less(error, _error(unqueued, None, None)):
+            limits = limits._replace(chunk_tokens=Limit(size, "inferred"))
+    return limits
+
+
+def _infer_kv_tokens(runs: Sequence[Run], chunk_tokens: int | None) -> Limit:
+    """The capacity that best explains all the runs, if those that it holds then fit clearly better."""
     decoding = [run.load for run in runs if run.load.output_tokens > 1]
-    if kv_tokens is None and decoding:
-        residents = sorted(load.resident_tokens for load in decoding)
-        longest = max(load.input_tokens + load.output_tokens for load in decoding)
-        fewest = max(longest, residents[len(residents) // 3])
-        sizes = [int(float(f"{size:.3g}")) for size in np.geomspace(fewest, residents[-1], _KV_SIZES_TRIED)]
-        # Too small a chunk also adds steps to the largest runs, and must not pass for a queue.
-        chunks = [chunk_tokens] if chunk_tokens else [USUAL_CHUNK_TOKENS, _CHUNK_SIZES[-2]]
-        kv_tokens = _clearly_best(sizes, lambda size: min(_error(runs, chunk, size) for chunk in chunks))
-    if chunk_tokens is None:
-        unqueued = [run for run in runs if not queues(run.load, kv_tokens)]
-        if len(unqueued) >= _FEWEST_RUNS_TO_INFER:
-            chunk_tokens = _clearly_best(_CHUNK_SIZES, lambda size: _error(unqueued, size, None))
-    return given._replace(
-        kv_tokens=_inferred(given.kv_tokens, kv_tokens),
-        chunk_tokens=_inferred(given.chunk_tokens, chunk_tokens),
-    )
+    if not decoding:
+        return Limit()
+    residents = sorted(load.resident_tokens for load in decoding)
+    longest = max(load.input_tokens + load.output_tokens for load in decoding)
+    fewest = max(longest, residents[len(residents) // 3], *map(_tokens_held, runs))
+    sizes = [int(float(f"{size:.3g}")) for size in np.geomspace(fewest, residents[-1], _KV_SIZES_TRIED)]
+    # Too small a chunk also adds steps to the largest runs, and must not pass for a queue.
+    chunks = [chunk_tokens] if chunk_tokens else [USUAL_CHUNK_TOKENS, _LARGE_CHUNK_TOKENS]
+
+    def error(some: Sequence[Run], kv_tokens: int | None) -> float:
+        return min(_error(some, chunk, kv_tokens) for chunk in chunks)
+
+    limited, size = min((error(runs, size), size) for size in sizes)
+    unlimited = error(runs, None)
+    held = [run for run in runs if not queues(run.load, size)]
+    if held and limited + _NOISE < unlimited and _clearly_less(error(held, None), unlimited):
+        return Limit(size, "inferred")
+    return Limit()
 
 
-def _inferred(given: Limit, value: int | None) -> Limit:
-    return given if given.value or value is None else Limit(value, "inferred")
+def _tokens_held(run: Run) -> float:
+    """The mean context of the requests that were decoding, which the cache must have had room for."""
+    requests, prompt, output = run.load
+    return requests * min(1, run.decode_s / run.latency_s) * (prompt + output / 2)
 
 
-def _clearly_best(sizes: Sequence[int], error_with: Callable[[int | None], float]) -> int | None:
-    error, size = min((error_with(size), size) for size in sizes)
-    return size if error + _NOISE < _CLEARLY_BETTER * error_with(None) else None
+def _clearly_less(error: float, other: float) -> bool:
+    return error + _NOISE < _CLEARLY_BETTER * other
 
 
 def _error(runs: Sequence[Run], chunk_tokens: int | None, kv_tokens: int | None) -> float:

@@ -54,7 +54,9 @@ def fit_timings(timings: Sequence[Timing]) -> Fit:
 
 def relative_rows(timings: Sequence[Timing]) -> Floats:
     """Each timing's work for a second of its time, so that the right coefficients give every row 1."""
-    return np.array([timing.work for timing in timings], float) / [[timing.seconds] for timing in timings]
+    rows: Floats = np.array([timing.work for timing in timings], float)
+    rows /= np.array([[timing.seconds] for timing in timings])
+    return rows
 
 
 def solve(rows: Floats) -> Floats:

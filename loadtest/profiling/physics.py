@@ -19,10 +19,11 @@ def impossible_results(
 
     shortest_step_s = active_parameters * bits / 8 / (hardware.memory_gb_per_s * 1e9 * chips)
     steps_s = [(each.seconds / each.decode_steps, each.load) for each in timings if each.decode_steps]
-    if steps_s and (fastest := min(steps_s))[0] < shortest_step_s:
+    step_s, load = min(steps_s, default=(shortest_step_s, timings[0].load))
+    if step_s < shortest_step_s:
         warnings.append(
-            f"beyond the hardware's limit: a decode step took {fastest[0] * 1e3:.3g} ms {_at(fastest[1])}, but "
-            f"{replica} needs {shortest_step_s * 1e3:.3g} ms to read the weights; "
+            f"beyond the hardware's limit: a decode step took {step_s * 1e3:.3g} ms {_at(load)}, "
+            f"but {replica} needs {shortest_step_s * 1e3:.3g} ms to read the weights; "
             "check the model, its precision and the chips, or whether decoding was speculative"
         )
 

@@ -40,8 +40,8 @@ def summary_lines(report: dict[str, Any]) -> list[str]:
         "runs left out of the fit" if fit["cross_validated"] else "the fitted runs (too few to leave any out)"
     )
     lines = [
-        f"{fit.get('model', 'The model')}: {fit['runs']:,} runs, of up to {fit['max_concurrency']:,} requests "
-        f"at once and {fit['max_input_tokens']:,} prompt tokens.",
+        f"{fit.get('model', 'The model')}: {fit['runs']:,} runs, of up to {fit['max_concurrency']:,} "
+        f"requests at once and {fit['max_input_tokens']:,} prompt tokens.",
         f"Error on {tested_on}: median {fit['median_error_pct']:.1f}%, worst {fit['worst_error_pct']:.1f}%.",
     ]
     if fit["undetermined"]:

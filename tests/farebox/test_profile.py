@@ -18,8 +18,12 @@ from loadtest.profiling.model_size import read_model_size
 HEADER = "model,accelerator,chips,concurrency,input_tokens,output_tokens,ttft_ms,tpot_ms\n"
 LOADS = list(product((1, 8, 32), (256, 2048), (64, 512)))
 QWEN3_32B = {
-    **{"hidden_size": 5120, "intermediate_size": 25600, "num_hidden_layers": 64},
-    **{"num_attention_heads": 64, "num_key_value_heads": 8, "head_dim": 128},
+    "hidden_size": 5120,
+    "intermediate_size": 25600,
+    "num_hidden_layers": 64,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
 }
 
 
@@ -84,9 +88,15 @@ def test_a_folder_of_vllm_bench_results_is_fitted(profile):
     for number, (clients, prompt, output) in enumerate([*LOADS, LOADS[0], LOADS[0]]):
         ttft_ms, tpot_ms = closed_loop_ms(REFERENCE_GPU, clients, prompt, output)
         result = {
-            **{"model_id": "m", "max_concurrency": clients, "completed": 4 * clients, "duration": 1.5},
-            **{"total_input_tokens": 4 * clients * prompt, "total_output_tokens": 4 * clients * output},
-            **{"mean_ttft_ms": ttft_ms, "mean_tpot_ms": tpot_ms, "failed": int(number == 12)},
+            "model_id": "m",
+            "max_concurrency": clients,
+            "completed": 4 * clients,
+            "duration": 1.5,
+            "total_input_tokens": 4 * clients * prompt,
+            "total_output_tokens": 4 * clients * output,
+            "mean_ttft_ms": ttft_ms,
+            "mean_tpot_ms": tpot_ms,
+            "failed": int(number == 12),
             "request_rate": 2.0 if number == 13 else "inf",
         }
         Path(f"bench/{number}.json").write_text(json.dumps(result))
@@ -102,6 +112,13 @@ def test_one_concurrency_cannot_tell_the_base_from_a_sequence(profile):
     report = json.loads(profile("alone.csv", "--format", "json")[1])
     assert "per_decode_seq_s" in report["fit"]["undetermined"]
     assert report["base_s"] == pytest.approx(REFERENCE_GPU.base_s, rel=0.02)
+
+
+def test_one_output_length_cannot_tell_prefill_from_decoding(profile):
+    Path("same.csv").write_text(HEADER + rows("m,,", loads=product((1, 8, 32), (128, 1024), [64])))
+    _, out, err = profile("same.csv", "--format", "json")
+    assert "per_prefill_token_s" in json.loads(out)["fit"]["undetermined"]
+    assert "same output length" in err
 
 
 def test_the_kv_capacity_is_inferred_from_runs_that_queued(profile):
