@@ -15,6 +15,7 @@ COMMANDS = (
     *("requests", "explain", "report", "reprice", "close", "prune"),
     "simulate",
     "replay",
+    "compare",
     "profile",
 )
 

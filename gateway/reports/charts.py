@@ -27,11 +27,19 @@ class Step(NamedTuple):
     caption: str
 
 
+class Span(NamedTuple):
+    label: str
+    low: float
+    middle: float
+    high: float
+    colour: str | None  # grey if None
+
+
 # Okabe and Ito's palette, which readers with any colour vision can tell apart.
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#999999", "#f0e442")
+RISE, FALL = COLOURS[5], COLOURS[2]
 
 _INK, _FAINT, _GREY = "#475467", "#e4e7ec", "#c0c6d0"
-_RISE, _FALL = COLOURS[5], COLOURS[2]
 _WIDTH_INCHES = 9.0
 _MAX_LABEL_LENGTH = 28
 _MAX_COLUMN_LABELS = 11
@@ -122,7 +130,7 @@ def waterfall(
     levels = list(accumulate(step.amount for step in steps[:-1]))
 
     def draw(axes: Axes) -> None:
-        colours = [_GREY, *(_RISE if step.amount > 0 else _FALL for step in changes), COLOURS[0]]
+        colours = [_GREY, *(RISE if step.amount > 0 else FALL for step in changes), COLOURS[0]]
         heights, bottoms = [step.amount for step in steps], [0, *levels[:-1], 0]
         axes.bar(range(len(steps)), heights, 0.62, bottom=bottoms, color=colours)
         joins = range(len(levels))
@@ -140,6 +148,21 @@ def waterfall(
         _label_heights(axes, tick_text)
 
     return _svg(name, 2.7, [], draw)
+
+
+def spans(rows: Sequence[Span], axis_label: str) -> Html:
+    """Estimates with their intervals, beside a line at zero."""
+
+    def draw(axes: Axes) -> None:
+        axes.axvline(0, color=_INK, linewidth=1)
+        for at, row in enumerate(rows):
+            colour = row.colour or COLOURS[6]
+            axes.plot([row.low, row.high], [at, at], color=colour, linewidth=2)
+            axes.plot([row.middle], [at], "o", color=colour, markersize=5)
+        _name_rows(axes, [row.label for row in rows])
+        axes.set(xlabel=axis_label)
+
+    return _svg(axis_label, 0.7 + 0.22 * len(rows), [], draw)
 
 
 def _label_heights(axes: Axes, tick_text: Callable[[float], str]) -> None:

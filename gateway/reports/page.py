@@ -17,7 +17,7 @@ class Share(NamedTuple):
     fraction: float
 
 
-_NUMBER = re.compile(r"[-+\u2212]?\$?[\d,.]+[%KMBT]?|-|")
+_NUMBER = re.compile(r"[-+\u2212]?\$?[\d,.]+(?:[%KMBT]| m?s)?|-|")
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 _STYLE = """
 body { margin: 0; background: #f7f8fa; color: #1d2939; font: 15px/1.5 system-ui, sans-serif; }
@@ -92,10 +92,11 @@ def notes(texts: Iterable[str]) -> Html:
 
 
 def headline(figure: str, stamp: str, is_good: bool) -> Html:
-    kind = "stamp good" if is_good else "stamp"
-    return Html(
-        f'<p class="headline"><b>{_text(figure)}</b> <span class="{kind}">{_text(stamp)}</span></p>\n'
-    )
+    return Html(f'<p class="headline"><b>{_text(figure)}</b> {_stamp(stamp, is_good)}</p>\n')
+
+
+def stamp(text: str, is_good: bool) -> Html:
+    return Html(f'<p class="headline">{_stamp(text, is_good)}</p>\n')
 
 
 def tiles(figures: Iterable[tuple[str, str, str]]) -> Html:
@@ -142,6 +143,11 @@ def _cell(value: object) -> str | Share:
     if isinstance(value, Share):
         return value
     return "-" if value is None else f"{value:,}" if isinstance(value, int) else str(value)
+
+
+def _stamp(text: str, is_good: bool) -> str:
+    kind = "stamp good" if is_good else "stamp"
+    return f'<span class="{kind}">{_text(text)}</span>'
 
 
 def _bar(share: Share) -> str:

@@ -1,0 +1,99 @@
+"""`farebox compare`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from farebox import output
+from farebox.options import Format, FormatOption
+from farebox.progress import note
+from policies.errors import InputError
+
+if TYPE_CHECKING:
+    from loadtest.compare.comparison import Comparison
+
+
+def compare(
+    run_a: Annotated[Path, typer.Argument(metavar="RUN_A", help="The run of what serves now.")],
+    run_b: Annotated[Path, typer.Argument(metavar="RUN_B", help="The run of the candidate.")],
+    floor: Annotated[
+        Path | None, typer.Option(metavar="RUN_A2", help="A second run of A, to show the noise floor.")
+    ] = None,
+    max_rise: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="MEASURE=AMOUNT",
+            help="Exit 1 unless the whole interval rises by no more, as in first_token_s_p95=10%. Repeatable.",
+        ),
+    ] = None,
+    max_drop: Annotated[
+        list[str] | None,
+        typer.Option(metavar="MEASURE=AMOUNT", help="The same for a drop, as in schema_valid_rate=1%."),
+    ] = None,
+    html: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write a page with charts.")] = None,
+    output_format: FormatOption = Format.table,
+) -> None:
+    """Compare two runs of the same requests, pair by pair, and say what differs."""
+    from loadtest.compare import comparison, data, wording
+    from loadtest.compare.gates import read_gates
+    from loadtest.compare.runs import read_run
+
+    gates = read_gates(max_rise or [], max_drop or [])
+    _check_paths([run_a, run_b], floor, html)
+    found = comparison.compare(read_run(run_a), read_run(run_b), read_run(floor) if floor else None, gates)
+
+    # The page comes first, so that a reader who stops early (`head`, say) does not lose it.
+    if html is not None:
+        _write_page(html, found)
+    if output_format is Format.json:
+        output.print_json(data.as_json(found))
+    elif output_format is Format.csv:
+        for line in wording.cautions(found):
+            note(line)
+        output.print_csv(data.CSV_COLUMNS, data.csv_rows(found))
+    else:
+        _print_tables(found)
+    if not found.is_passed:
+        for ruling in found.rulings:
+            if ruling.outcome != "passed" and output_format is not Format.table:
+                note(f"{ruling.gate.text}: {ruling.outcome}; {ruling.reason}")
+        raise typer.Exit(1)
+
+
+def _check_paths(runs: list[Path], floor: Path | None, html: Path | None) -> None:
+    if floor is not None and _is_among(floor, runs):
+        raise InputError(
+            f"--floor: {floor} is one of the two runs; replay against A once more to get a third"
+        )
+    if html is not None and (html.is_dir() or not html.parent.is_dir()):
+        raise InputError(f"--html: {html} must name a file in a folder that exists")
+    if html is not None and _is_among(html, [*runs, floor] if floor else runs):
+        raise InputError(f"--html: {html} is one of the runs; name another file")
+
+
+def _is_among(path: Path, others: list[Path]) -> bool:
+    return path.exists() and any(other.exists() and path.samefile(other) for other in others)
+
+
+def _write_page(path: Path, found: "Comparison") -> None:
+    from loadtest.compare.report_page import report_page
+
+    try:
+        path.write_bytes(report_page(found).encode())
+    except OSError as error:
+        raise InputError(f"--html: {path} cannot be written ({error.strerror})") from None
+    note(f"wrote {path}")
+
+
+def _print_tables(found: "Comparison") -> None:
+    from loadtest.compare import wording
+
+    output.print_blocks([*wording.introduction(found), *wording.cautions(found)])
+    for section in wording.sections(found).values():
+        output.print_blocks(["", section.title])
+        output.print_table(section.headings, section.rows)
+        output.print_blocks(section.notes)
+    gates = f" {wording.gate_line(found)}." if found.rulings else ""
+    headline = f"Verdict: {wording.HEADLINES[found.verdict.outcome]}.{gates}"
+    output.print_blocks(["", wording.METHOD, "", headline, *wording.verdict_lines(found)])

@@ -1,0 +1,1 @@
+"""Two runs compared pair by pair: intervals, a verdict, and thresholds for a rollout."""

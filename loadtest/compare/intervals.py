@@ -1,0 +1,129 @@
+"""95% intervals for the difference between paired values, from a seeded block bootstrap.
+
+- Pairs come in the order sent, and are resampled in blocks of neighbours. Requests that shared a queue are
+  not independent, and memory depends on the number of blocks alone.
+- An interval is the estimate, give or take Student's t times the resamples' standard deviation. Their own
+  percentiles would be too narrow when blocks are few.
+- A bootstrap cannot show what the sample never held, so intervals are widened where few pairs differ.
+"""
+
+import math
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.special import stdtr, stdtrit
+
+from loadtest.compare.runs import Values
+
+RESAMPLES = 10_000
+ALPHA = 0.05
+FEWEST_PAIRS = 6  # five that all lean one way do so by chance more than 5% of the time
+BLOCKS_UNDER_LOAD = 10
+BLOCKS_OTHERWISE = 200
+
+_SEED = 0
+_Z = 1.959964
+_RANKS_EACH_SIDE = 100
+
+
+class Estimate(NamedTuple):
+    a: float
+    b: float
+    low: float  # of b - a
+    high: float
+    p_value: float  # under ALPHA just when the interval leaves out zero
+
+
+def mean_difference(a: Values, b: Values, blocks: int) -> Estimate:
+    estimate = _from_resamples(
+        float(a.mean()), float(b.mean()), _resampled_means(b - a, blocks), len(a), blocks
+    )
+    if np.count_nonzero(a != b) >= FEWEST_PAIRS:
+        return estimate
+    # The rule of three: as many as 3 pairs in n could differ unseen, taken here to be by a typical value.
+    unseen = 3 / len(a) * max(estimate.a, estimate.b)
+    return _widened(
+        estimate, min(0.0, estimate.b - estimate.a) - unseen, max(0.0, estimate.b - estimate.a) + unseen, 1
+    )
+
+
+def share_difference(a: Values, b: Values, blocks: int) -> Estimate:
+    """For values of 0 and 1. Never narrower than Bonett and Price's interval, which adds a pair each way."""
+    estimate = _from_resamples(
+        float(a.mean()), float(b.mean()), _resampled_means(b - a, blocks), len(a), blocks
+    )
+    rose, fell = (float(np.count_nonzero(moved) + 1) / (len(a) + 2) for moved in (b > a, b < a))
+    centre = rose - fell
+    error = math.sqrt((rose + fell - centre**2) / (len(a) + 2))
+    p_value = math.erfc(abs(centre) / error / math.sqrt(2))
+    wide = _widened(estimate, centre - _Z * error, centre + _Z * error, p_value)
+    return wide._replace(low=max(-1.0, wide.low), high=min(1.0, wide.high))
+
+
+def percentile_difference(a: Values, b: Values, share: float, blocks: int) -> Estimate:
+    (of_a, resampled_a), (of_b, resampled_b) = (
+        _resampled_percentiles(each, share, blocks) for each in (a, b)
+    )
+    estimate = _from_resamples(of_a, of_b, resampled_b - resampled_a, len(a), blocks)
+    return estimate if np.count_nonzero(a != b) >= FEWEST_PAIRS else _widened(estimate, 0, 0, 1)
+
+
+def share_interval(count: int, total: int) -> tuple[float, float]:
+    """Wilson's, for one share."""
+    centre = (count + _Z**2 / 2) / (total + _Z**2)
+    reach = _Z * math.sqrt(count * (total - count) / total + _Z**2 / 4) / (total + _Z**2)
+    return (centre - reach if count else 0.0), (centre + reach if count < total else 1.0)
+
+
+def _from_resamples(a: float, b: float, differences: Values, pairs: int, blocks: int) -> Estimate:
+    freedom = min(pairs, blocks) - 1
+    # At least rounding's worth, or two sums of the same numbers could differ measurably.
+    error = max(float(differences.std()) * math.sqrt((freedom + 1) / freedom), 1e-12 * max(a, b))
+    reach = error * float(stdtrit(freedom, 1 - ALPHA / 2))
+    p_value = 2 * float(stdtr(freedom, -abs(b - a) / error)) if error else 1.0
+    return Estimate(a, b, b - a - reach, b - a + reach, p_value)
+
+
+def _widened(estimate: Estimate, low: float, high: float, p_value: float) -> Estimate:
+    a, b = estimate.a, estimate.b
+    return Estimate(a, b, min(estimate.low, low), max(estimate.high, high), max(estimate.p_value, p_value))
+
+
+def _resampled_means(values: Values, blocks: int) -> Values:
+    block_of = _block_of_each(len(values), blocks)
+    draws = _draws(min(len(values), blocks))
+    means: Values = (draws @ np.bincount(block_of, values)) / (draws @ np.bincount(block_of))
+    return means
+
+
+def _resampled_percentiles(values: Values, share: float, blocks: int) -> tuple[float, Values]:
+    """The sample's own, and each resample's. Those are sought among ranks that thin out with distance."""
+    count, blocks = len(values), min(len(values), blocks)
+    order = np.argsort(values, kind="stable")
+    own_rank = math.ceil(share * count - 1e-9) - 1
+    offsets = np.geomspace(1, count, _RANKS_EACH_SIDE).round().astype(np.int64)
+    ranks = np.unique(np.clip(own_rank + np.concatenate((-offsets, [0], offsets)), 0, count - 1))
+    cells = np.searchsorted(ranks, np.arange(count)) * blocks + _block_of_each(count, blocks)[order]
+    at_or_below = np.bincount(cells, minlength=len(ranks) * blocks).reshape(-1, blocks).cumsum(axis=0)
+    draws = _draws(blocks)
+    wanted = share * (draws @ at_or_below[-1]) - 1e-9
+    low, high = np.zeros(len(draws), np.int64), np.full(len(draws), len(ranks) - 1)
+    for _ in range(len(ranks).bit_length()):  # a binary search for every resample at once
+        middle = (low + high) // 2
+        is_reached = np.einsum("ij,ij->i", draws, at_or_below[middle]) >= wanted
+        low, high = np.where(is_reached, low, middle + 1), np.where(is_reached, middle, high)
+    return float(values[order[own_rank]]), values[order[ranks[high]]]
+
+
+def _block_of_each(count: int, blocks: int) -> NDArray[np.int64]:
+    return np.arange(count, dtype=np.int64) * min(count, blocks) // count
+
+
+@lru_cache(maxsize=4)
+def _draws(blocks: int) -> Values:
+    """How many times each resample holds each block."""
+    drawn = np.random.default_rng(_SEED).integers(blocks, size=(RESAMPLES, blocks))
+    drawn += np.arange(RESAMPLES)[:, None] * blocks
+    return np.bincount(drawn.ravel(), minlength=drawn.size).reshape(drawn.shape).astype(np.float64)

@@ -1,0 +1,195 @@
+"""A comparison in sentences and tables, for the terminal and the page alike."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from loadtest.compare.comparison import Comparison
+from loadtest.compare.intervals import RESAMPLES
+from loadtest.compare.measures import AGREEMENTS, Difference, Measure
+from loadtest.compare.runs import Run
+from loadtest.compare.verdict import ENOUGH_PAIRS, NEGLIGIBLE_SHARE, Finding
+
+HEADLINES = {
+    "worse": "B is worse",
+    "mixed": "B is worse in some ways and better in others",
+    "better": "B is better",
+    "different": "B is different",
+    "no-difference": "No measurable difference overall",
+    "too-little-data": "Too little data to tell",
+}
+METHOD = (
+    f"Intervals are 95% intervals for B minus A, from {RESAMPLES:,} paired bootstrap resamples. "
+    "The verdict allows for the number of measures."
+)
+_READINGS: dict[Finding | None, str] = {
+    None: "no measurable difference",
+    "worse": "worse",
+    "better": "better",
+    "different": "different",
+    "chance": "measurable, but may be chance",
+    "negligible": f"measurable, but under {NEGLIGIBLE_SHARE:.0%}",
+    "within-floor": "measurable, but within the floor",
+    "flattered": "lower, but B fails or cuts off more",
+}
+_LISTED: Sequence[Finding] = ("worse", "better", "different")
+
+
+class Section(NamedTuple):
+    title: str
+    headings: Sequence[str]
+    rows: Sequence[Sequence[object]]
+    notes: Sequence[str] = ()
+
+
+def models_of(run: Run) -> list[str]:
+    return sorted(run.models or run.header.engine.models)
+
+
+def introduction(comparison: Comparison) -> list[str]:
+    lines = [
+        f"{key.capitalize()}: {run.name}, from {run.header.engine.name} ({_model(run)}, {_version(run)})"
+        for key, run in comparison.runs.items()
+    ]
+    return [*lines, f"Pairs: {len(comparison.pairs.ids):,}, of {comparison.runs['a'].header.source}"]
+
+
+def cautions(comparison: Comparison) -> list[str]:
+    a, *others = comparison.runs.values()
+    lines = [
+        f"The {what} differ: {of(a)} in {a.name}, {of(other)} in {other.name}."
+        for other in others
+        for what, of in (("models", _model), ("engine versions", _version))
+        if of(a) != of(other)
+    ]
+    if any(comparison.only_in.values()):
+        lines.append(
+            "Left out for want of a pair: {a:,} only in A, {b:,} only in B. ".format(**comparison.only_in)
+            + "If they were the slow ones, the run that lacks them looks faster than it is."
+        )
+    return lines + [f"{warning}." for run in comparison.runs.values() for warning in run.warnings]
+
+
+def verdict_lines(comparison: Comparison) -> list[str]:
+    """What follows the headline."""
+    verdict, differences = comparison.verdict, comparison.differences
+    lines = []
+    for finding in _LISTED:
+        # A mean speaks for its percentiles, and all errors for those of a feature.
+        names = verdict.names(finding)
+        shown = [name for name in names if _whole_of(name) not in names]
+        if shown:
+            lines.append(f"{finding.capitalize()}: {'; '.join(_moved(differences[name]) for name in shown)}.")
+    if verdict.outcome == "too-little-data":
+        lines.append(f"Fewer than {ENOUGH_PAIRS} requests were answered in both runs.")
+    elif verdict.outcome == "no-difference":
+        lines.append("That is no proof of equality: the intervals show how large a difference could hide.")
+    text = comparison.agreements.get("text")
+    if text is not None and text.share < 1 and "floor" not in comparison.runs:
+        lines.append(
+            f"The text is the same in {text.share:.1%} of pairs. The verdict leaves that out, because one "
+            "backend also varies; to judge it, give a second run of A as --floor."
+        )
+    return lines
+
+
+def sections(comparison: Comparison) -> dict[str, Section]:
+    groups: dict[str, list[str]] = {"errors": [], "latency": [], "answers": []}
+    for name, difference in comparison.differences.items():
+        measure = difference.measure
+        is_error = measure.column == "failed"
+        if measure.feature is None or difference.pairs < len(comparison.pairs.ids):
+            groups["errors" if is_error else "latency" if measure.unit == "s" else "answers"].append(name)
+    codes = [f"{code}: {a:,} in A, {b:,} in B" for code, (a, b) in comparison.errors.items()]
+    failures = "Means are over pairs that both answered. In percentiles, a failure ranks as the slowest."
+    found = {
+        "errors": _differences("Errors", groups["errors"], comparison, codes),
+        "latency": _differences("Latency", groups["latency"], comparison, [failures] if codes else []),
+        "answers": _differences("Answers and cost", groups["answers"], comparison, []),
+        "agreement": _agreement(comparison),
+        "lacking": _lacking(comparison),
+        "gates": Section(
+            "Thresholds",
+            ("threshold", "outcome", "why"),
+            [(each.gate.text, each.outcome, each.reason) for each in comparison.rulings],
+        ),
+    }
+    return {key: section for key, section in found.items() if section.rows}
+
+
+def gate_line(comparison: Comparison) -> str:
+    passed = sum(ruling.outcome == "passed" for ruling in comparison.rulings)
+    return f"{passed} of {len(comparison.rulings)} thresholds passed"
+
+
+def amount(value: float, measure: Measure, is_change: bool = False) -> str:
+    sign = "-" if value < 0 else "+" if is_change and value else ""
+    size = abs(value)
+    if measure.unit == "share":
+        return f"{sign}{size:.{2 if 0 < size < 0.01 or 0.99 < size < 1 else 1}%}"
+    if measure.unit == "usd":
+        return f"{sign}${_figure(1000 * size)}"
+    if measure.unit == "s":
+        return f"{sign}{_figure(size)} s" if size >= 1 else f"{sign}{_figure(1000 * size)} ms"
+    return f"{sign}{size:,.1f}"
+
+
+def _figure(size: float) -> str:
+    places = min(6, max(0, 2 - math.floor(math.log10(size)))) if size else 0
+    return f"{size:,.{places}f}"
+
+
+def _differences(title: str, names: Iterable[str], comparison: Comparison, notes: Sequence[str]) -> Section:
+    has_floor = "floor" in comparison.runs
+    rows = []
+    for name in names:
+        measure, pairs, estimate = difference = comparison.differences[name]
+        change, low, high = (amount(each, measure, True) for each in (difference.change, *estimate[2:4]))
+        floor = comparison.floors.get(name)
+        floors = [floor and amount(floor.change, measure, True)] if has_floor else []
+        values = (amount(estimate.a, measure), amount(estimate.b, measure), change, f"{low} to {high}")
+        rows.append(
+            (measure.label, pairs, *values, *floors, _READINGS[comparison.verdict.findings.get(name)])
+        )
+    headings = ("measure", "pairs", "A", "B", "B - A", "95% interval", *["floor"] * has_floor, "reading")
+    return Section(title, headings, rows, notes)
+
+
+def _agreement(comparison: Comparison) -> Section:
+    rows = [
+        (
+            AGREEMENTS[column],
+            pairs,
+            f"{share:.1%}",
+            f"{low:.1%} to {high:.1%}",
+            ", ".join(examples[:3]) or None,
+        )
+        for column, (pairs, share, low, high, examples) in comparison.agreements.items()
+    ]
+    return Section("Agreement of A and B", ("of", "pairs", "same", "95% interval", "first that differ"), rows)
+
+
+def _lacking(comparison: Comparison) -> Section:
+    by_reason: dict[str, list[str]] = {}
+    for name, reason in comparison.lacking.items():
+        by_reason.setdefault(reason, []).append(name)
+    rows = [(", ".join(names), reason) for reason, names in by_reason.items()]
+    return Section("Not measured", ("measure", "why"), rows)
+
+
+def _whole_of(name: str) -> str:
+    return name.partition(".")[0] if "." in name else name.rpartition("_p")[0]
+
+
+def _moved(difference: Difference) -> str:
+    measure, estimate = difference.measure, difference.estimate
+    return f"{measure.label} from {amount(estimate.a, measure)} to {amount(estimate.b, measure)}"
+
+
+def _model(run: Run) -> str:
+    return " and ".join(models_of(run)) or "an unknown model"
+
+
+def _version(run: Run) -> str:
+    version = run.header.engine.version
+    return f"version {version}" if version else "an unknown version"
