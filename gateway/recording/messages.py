@@ -82,7 +82,14 @@ class Pair(Struct, tag=True, array_like=True):
     missed: int  # sampled requests that have no pair, since the one before
 
 
-Message = Folders | Seen | Pair
+class Missed(Struct, tag=True, array_like=True):
+    """Sampled requests that have no pair, since the last `Pair`."""
+
+    folder: str
+    count: int
+
+
+Message = Folders | Seen | Pair | Missed
 
 
 class Progress(Struct):

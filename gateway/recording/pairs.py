@@ -7,13 +7,11 @@ from pathlib import Path
 
 from gateway.recording.captures import iso_time
 from gateway.recording.messages import Pair, Side, Terms
-from gateway.recording.shelf import Segment
+from gateway.recording.shelf import RUN_FILES, Segment
 from gateway.runs.answers import AnswerReader, features_of
 from gateway.runs.files import line_of
 from gateway.runs.records import FORMAT_VERSION, Result, RunEnd, RunHeader
 from policies.money import format_usd
-
-_SIDES = ("real", "shadow")
 
 
 class PairWriter:
@@ -34,9 +32,12 @@ class PairWriter:
         else:
             self._missed -= 1
             self.end()
-            self._begin(pair, results, Segment(self._folder, [f"{s}.jsonl" for s in _SIDES], terms, now_s))
+            self._begin(pair, results, Segment(self._folder, RUN_FILES, terms, now_s))
             self._about = about
         self._end_us = max(self._end_us, pair.start_us + int(max(one.total_s for one in results) * 1e6))
+
+    def count_missed(self, count: int) -> None:
+        self._missed += count
 
     def end(self) -> None:
         segment, self._segment = self._segment, None
@@ -45,7 +46,7 @@ class PairWriter:
             end = RunEnd((self._end_us - self._start_us) / 1e6, warnings=[warning] if self._missed else [])
             self._missed = 0
             with suppress(OSError):  # it has expired, or the disk is full; a run reads without its end
-                segment.append([line_of(end)] * len(_SIDES))
+                segment.append([line_of(end)] * len(RUN_FILES))
 
     def _begin(self, pair: Pair, results: list[Result], segment: Segment) -> None:
         # Live traffic has no digest in advance. This makes the two runs comparable, and no others.

@@ -34,7 +34,7 @@ class Scribe:
         """There is no process until there is something to write, or something left to expire."""
         self._folders = Folders(terms)
         if self._supervisor is not None:
-            self._send(self._folders)
+            self.send(self._folders)
         elif terms or any(os.access(self._data_dir / kind, os.R_OK) for kind in KINDS):
             await self._spawn()
             self._supervisor = asyncio.create_task(self._supervise())
@@ -47,7 +47,7 @@ class Scribe:
         elif stdin.transport.get_write_buffer_size() + size_bytes > _MAX_UNREAD_BYTES:
             self.lose(kind, "the recording process has too much to write")
         else:
-            self._send(message)
+            self.send(message)
             return True
         return False
 
@@ -73,7 +73,8 @@ class Scribe:
         if self._supervisor is not None:
             self._supervisor.cancel()
 
-    def _send(self, message: Message) -> None:
+    def send(self, message: Message) -> None:
+        """With no cap, so not for records."""
         if self._child and self._child.stdin and not self._child.stdin.is_closing():
             payload = _encode(message)
             self._child.stdin.writelines((len(payload).to_bytes(LENGTH_BYTES), payload))
@@ -90,7 +91,7 @@ class Scribe:
             )
         except OSError as error:
             log(logging.ERROR, "recorder_not_started", cause=error.strerror)
-        self._send(self._folders)
+        self.send(self._folders)
 
     async def _supervise(self) -> None:
         while True:

@@ -20,6 +20,7 @@ from gateway.recording.messages import KINDS, Terms
 
 SEGMENTS = 8  # of a full folder, by size or by age
 LATEST = "latest"
+RUN_FILES = ("real.jsonl", "shadow.jsonl")  # of a segment that is a folder
 # The journal is on the same disk, and without it the gateway serves nothing.
 RESERVED_DISK_BYTES = 256 * 1024 * 1024
 
@@ -128,13 +129,17 @@ def _stored_in(folder: Path) -> Iterator[_Stored]:
         if match := _NAME.fullmatch(path.name):
             with suppress(OSError, ValueError):
                 start_s = datetime.strptime(match[1], _TIME_FORMAT).replace(tzinfo=UTC).timestamp()
-                files = [path] if match[3] else list(path.iterdir())
+                files = [path] if match[3] else [one for one in path.iterdir() if one.name in RUN_FILES]
                 yield _Stored(start_s, int(match[2]), sum(file.stat().st_size for file in files), path)
 
 
 def _delete(path: Path) -> None:
-    if path.is_dir():
-        shutil.rmtree(path, ignore_errors=True)
+    if path.is_dir() and not path.is_symlink():
+        for name in RUN_FILES:
+            with suppress(OSError):
+                (path / name).unlink()
+        with suppress(OSError):  # someone's own file is there, such as a comparison's page
+            path.rmdir()
     else:
         path.unlink(missing_ok=True)
 

@@ -15,7 +15,17 @@ from pathlib import Path
 import msgspec
 
 from gateway.recording.captures import CaptureWriter
-from gateway.recording.messages import LENGTH_BYTES, Folders, Kind, Message, Pair, Progress, Seen, Terms
+from gateway.recording.messages import (
+    LENGTH_BYTES,
+    Folders,
+    Kind,
+    Message,
+    Missed,
+    Pair,
+    Progress,
+    Seen,
+    Terms,
+)
 from gateway.recording.pairs import PairWriter, results_of
 from gateway.recording.shelf import sweep
 
@@ -48,6 +58,9 @@ class Worker:
             for name in self._pairs.keys() - self._terms.keys():
                 self._pairs.pop(name).end()
             self.sweep(now_s)
+        elif isinstance(message, Missed):
+            if writer := self._pairs.get(message.folder):
+                writer.count_missed(message.count)
         elif message.folder in self._terms:
             kind: Kind = "captures" if isinstance(message, Seen) else "shadow"
             counts = self.progress.lost

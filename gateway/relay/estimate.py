@@ -21,6 +21,7 @@ from policies.prediction import (
     output_kind,
 )
 from policies.profile import Shape
+from policies.rules import Traits
 
 # An estimate from bytes can be this far off, in either direction.
 _ESTIMATE_MARGIN = 1.5
@@ -36,6 +37,7 @@ class Estimate(Struct, gc=False):
     tenant: Tenant
     job: Job
     output_kind: OutputKind
+    traits: Traits | None = None  # as the config's rules saw it, if there are any
 
 
 class Estimator:

@@ -59,6 +59,7 @@ class Planner:
             traits = traits or _traits(request, tenant, rulebook, 0)
             traits.input_tokens, traits.request_class = job.shape.input_tokens, entry.request_class
             job.barred, job.avoided = rulebook.restrictions(traits, self._model_by_backend(job))
+            estimate.traits = traits
         return estimate
 
     def _model_by_backend(self, job: Job) -> dict[str, str]:

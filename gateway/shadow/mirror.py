@@ -12,12 +12,13 @@ from time import monotonic
 
 from msgspec.structs import replace
 
+from gateway.config.routing import rulebook
 from gateway.config.schema import Config
 from gateway.counting import TokenCounters
 from gateway.fleet import Fleet
 from gateway.ledger.facts import NO_TENANT, Request, request_id
 from gateway.recorder import Recorder
-from gateway.recording.messages import Pair, Side, Terms
+from gateway.recording.messages import Missed, Pair, Side, Terms
 from gateway.recording.scribe import Scribe
 from gateway.relay.attempt import BackendAttempt
 from gateway.relay.estimate import Estimate
@@ -30,6 +31,7 @@ from gateway.telemetry.logs import log
 from policies.dispatcher import Placement
 from policies.eligibility import is_permitted
 from policies.replica import Replica, State
+from policies.rules import Rulebook
 from policies.settings import TenantTerms
 
 MAX_HELD_BYTES = 256 * 1024 * 1024  # of requests and replies, for all copies together
@@ -58,12 +60,14 @@ class Mirror:
         self._counters = counters
         self._scribe = scribe
         self._engines = Engines(fleet)
+        self._rulebook = Rulebook((), {})
         self._running: dict[Copy, asyncio.Task[None]] = {}
         self._shadowed: dict[Exchange, _Shadowed] = {}  # until the real request ends
 
     def configure(self, config: Config) -> dict[str, Terms]:
         """Returns the folders that it will write to."""
-        self.rules = rules_of(config, self.rules)
+        self._report_missed()
+        self.rules, self._rulebook = rules_of(config, self.rules), rulebook(config)
         for copy in self._running:
             if self._present(copy.rule) is None:
                 copy.cancel("rule_changed")
@@ -94,7 +98,7 @@ class Mirror:
             if name in decided or not rule.covers(entry.tenant, estimate.request.controls.model, model):
                 continue
             decided.add(name)
-            if random() >= rule.config.sample or name in job.barred:
+            if random() >= rule.config.sample or self._is_barred(rule, estimate, model):
                 continue
             replica = fleet.candidates.get(name)
             if replica is not None and is_permitted(replica, job.tenant, fleet.dispatcher.has_rented):
@@ -102,6 +106,17 @@ class Mirror:
                 if cause is not None:
                     rule.counts.dropped[cause] += 1
                     rule.counts.missed += 1
+
+    def _is_barred(self, rule: Rule, estimate: Estimate, served_model: str) -> bool:
+        """The job was judged before its model was known: an alias may mean several, or a copy another."""
+        name, traits = rule.config.to, estimate.traits
+        return name in estimate.job.barred or (
+            traits is not None
+            and any(
+                self._rulebook.restrictions(traits, {name: model})[0]
+                for model in {served_model, rule.config.as_model or served_model}
+            )
+        )
 
     def real_ended(self, exchange: Exchange) -> None:
         shadowed = self._shadowed.pop(exchange)
@@ -119,6 +134,14 @@ class Mirror:
         for copy in self._running:
             copy.cancel("shutdown")
         await asyncio.gather(*self._running.values())
+        self._report_missed()
+
+    def _report_missed(self) -> None:
+        """The runs may be about to end, with no further pair to carry the count."""
+        for rule in self.rules:
+            if rule.counts.missed:
+                self._scribe.send(Missed(rule.folder, rule.counts.missed))
+                rule.counts.missed = 0
 
     def _copy(
         self, rule: Rule, replica: Replica, exchange: Exchange, estimate: Estimate, model: str, real: Request

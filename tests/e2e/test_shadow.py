@@ -154,6 +154,26 @@ def test_a_prompt_is_copied_only_where_its_tenant_may_go(gateway, fleet):
     assert users == [{"from-plain", "from-shape"}, {"from-shape"}]
 
 
+def test_a_rule_for_a_model_bars_a_copy_under_an_alias_and_as_another_model(gateway, fleet):
+    before = {key: gateway.config[key] for key in ("shadow", "rules")}
+    gateway.reload(
+        aliases={"any": ["absent", MODEL]},
+        shadow=[RULE | {"as_model": "other"}, *before["shadow"][1:]],
+        rules=[
+            {"when": {"model": MODEL, "route": "completions"}, "never": "candidate"},
+            {"when": {"model": "other", "route": "responses"}, "never": "candidate"},
+        ],
+    )
+    sent = counts(gateway)["sent"]
+    replies = [
+        gateway.post(one, key=KEYS["plain"], model="any") for one in ("completions", "responses", CHAT)
+    ]
+    assert {reply.status_code for reply in replies} == {200}
+    pair(gateway, replies[-1])
+    assert counts(gateway)["sent"] == sent + 1
+    gateway.reload(aliases={}, **before)
+
+
 def test_a_candidate_takes_real_traffic_only_once_its_rule_is_removed(gateway):
     rules = gateway.config["shadow"]
     assert gateway.post(CHAT, key=KEYS["plain"], model="other").status_code == 404
@@ -220,6 +240,7 @@ def test_a_replay_needs_the_admin_key_and_belongs_to_no_tenant(gateway):
 def test_shutdown_ends_a_hanging_copy_and_the_books_add_up(fleet):
     gateway, real, candidate, hosted = fleet
     gateway.http.post(f"/v1/{CHAT}", json=body_for(CHAT), headers=bearer(ADMIN) | REPLAY)
+    pair(gateway, gateway.post(CHAT, key=KEYS["plain"]))
     candidate.inject(Delay(600))
     gateway.post(CHAT, key=KEYS["shape"])
     eventually(lambda: candidate.in_flight == 1 and hosted.requests and not hosted.in_flight)
@@ -239,6 +260,8 @@ def test_shutdown_ends_a_hanging_copy_and_the_books_add_up(fleet):
         one for one in real.requests + candidate.requests if BACKEND_KEY not in one.headers["authorization"]
     ]
 
+    *_, (_, end) = read_records(data_dir / "shadow/candidate/latest/real.jsonl", [])
+    assert end.warnings[0].startswith("1 sampled")  # the copy that hung, which no later pair could tell of
     for folder in (data_dir / "shadow/candidate").iterdir():
         runs = [[one for _, one in read_records(folder / f"{s}.jsonl", [])] for s in ("real", "shadow")]
         (first, *first_results, _), (second, *second_results, _) = runs

@@ -76,6 +76,17 @@ def test_a_shorter_keep_applies_to_old_segments_and_other_files_are_left(tmp_pat
     assert [path.name for path in files(tmp_path)] == ["mine.jsonl"]
 
 
+def test_a_user_s_files_among_the_runs_are_left_and_do_not_keep_the_runs_alive(tmp_path):
+    started(tmp_path).take(pair(), NOW_S)
+    segment = (tmp_path / RUNS / "latest").resolve()
+    (segment / "page.html").write_bytes(b"x" * TERMS.max_bytes)
+    (segment / "link").symlink_to("nowhere")
+    started(tmp_path)
+    assert len(files(tmp_path)) == 2
+    started(tmp_path, None, NOW_S + TERMS.keep_s)
+    assert {path.name for path in segment.iterdir()} == {"page.html", "link"}
+
+
 def test_a_folder_stays_under_its_size_and_keeps_the_newest(tmp_path):
     one = started(tmp_path, Terms(DAY_S, 16_000))
     for number in range(120):
