@@ -24,7 +24,7 @@ def compare(
         list[str] | None,
         typer.Option(
             metavar="MEASURE=AMOUNT",
-            help="Exit 1 unless the whole interval rises by no more, as in first_token_s_p95=10%. Repeatable.",
+            help="Exit 1 unless the whole interval is within this rise, as in total_s_p95=10%. Repeatable.",
         ),
     ] = None,
     max_drop: Annotated[

@@ -40,7 +40,7 @@ def false_alarm_shares(trials: int, pairs: int, load: float) -> dict[str, float]
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--trials", type=int, default=400, help="for each column of false alarms")
+    parser.add_argument("--trials", type=int, default=100, help="for each column of false alarms")
     trials = max(10, parser.parse_args().trials)
     print_block(f"False alarms between identical simulated backends, in {trials:,} trials:")
     columns = [false_alarm_shares(trials, pairs, load) for pairs, load in _SETTINGS]
@@ -52,10 +52,13 @@ def main() -> None:
     print_block(f"Planted differences, in {trials // 10:,} trials of 500 pairs at 50% load:")
     rows = []
     for label, (backend, name) in PLANTED.items():
-        found = [each.verdict.findings.get(name) for each in trials_of(backend, trials // 10, 500, 0.5)]
-        counts = (len(found) - found.count(None), found.count("worse"))
+        found = [each.verdict for each in trials_of(backend, trials // 10, 500, 0.5)]
+        counts = (
+            sum(name in each.findings for each in found),
+            sum(each.outcome == "worse" for each in found),
+        )
         rows.append((label, name, *(f"{count / len(found):.0%}" for count in counts)))
-    print_block(Table(("planted", "measure", "measurable", "worse in the verdict"), rows))
+    print_block(Table(("planted", "measure", "measurable", "the verdict is worse"), rows))
 
 
 if __name__ == "__main__":

@@ -20,12 +20,15 @@ from loadtest.compare.runs import Values
 RESAMPLES = 10_000
 ALPHA = 0.05
 FEWEST_PAIRS = 6  # five that all lean one way do so by chance more than 5% of the time
+BLOCKS_WHEN_QUEUED = 5
 BLOCKS_UNDER_LOAD = 10
 BLOCKS_OTHERWISE = 200
 
 _SEED = 0
 _Z = 1.959964
 _RANKS_EACH_SIDE = 100
+_STRETCHES = 40
+_QUEUED_ABOVE_CORRELATION = 0.4
 
 
 class Estimate(NamedTuple):
@@ -34,6 +37,12 @@ class Estimate(NamedTuple):
     low: float  # of b - a
     high: float
     p_value: float  # under ALPHA just when the interval leaves out zero
+
+
+def blocks_for_timing(a: Values, b: Values) -> int:
+    """Fewer if slow spells are long in both runs. In one run alone, they are a difference and not noise."""
+    is_queued = min(_persistence(a), _persistence(b)) > _QUEUED_ABOVE_CORRELATION
+    return BLOCKS_WHEN_QUEUED if is_queued else BLOCKS_UNDER_LOAD
 
 
 def mean_difference(a: Values, b: Values, blocks: int) -> Estimate:
@@ -67,6 +76,14 @@ def percentile_difference(a: Values, b: Values, share: float, blocks: int) -> Es
         _resampled_percentiles(each, share, blocks) for each in (a, b)
     )
     estimate = _from_resamples(of_a, of_b, resampled_b - resampled_a, len(a), blocks)
+    if blocks == BLOCKS_WHEN_QUEUED:
+        # One spell can hold the whole tail, and most resamples hold that spell. The jackknife leaves it out.
+        block_of = _block_of_each(len(a), blocks)
+        rests = [
+            np.quantile([a[block_of != out], b[block_of != out]], share, axis=1) for out in range(blocks)
+        ]
+        spread = np.diff(rests).ravel() * (blocks - 1) / math.sqrt(blocks)
+        estimate = _widened(estimate, *_from_resamples(of_a, of_b, spread, len(a), blocks)[2:])
     return estimate if np.count_nonzero(a != b) >= FEWEST_PAIRS else _widened(estimate, 0, 0, 1)
 
 
@@ -75,6 +92,13 @@ def share_interval(count: int, total: int) -> tuple[float, float]:
     centre = (count + _Z**2 / 2) / (total + _Z**2)
     reach = _Z * math.sqrt(count * (total - count) / total + _Z**2 / 4) / (total + _Z**2)
     return (centre - reach if count else 0.0), (centre + reach if count < total else 1.0)
+
+
+def _persistence(values: Values) -> float:
+    """The correlation of each stretch of a run with the next."""
+    stretch_of = _block_of_each(len(values), _STRETCHES)
+    swings = np.bincount(stretch_of, values) / np.bincount(stretch_of) - values.mean()
+    return float(swings[1:] @ swings[:-1] / (swings @ swings or 1))
 
 
 def _from_resamples(a: float, b: float, differences: Values, pairs: int, blocks: int) -> Estimate:
@@ -107,21 +131,17 @@ def _resampled_percentiles(values: Values, share: float, blocks: int) -> tuple[f
     ranks = np.unique(np.clip(own_rank + np.concatenate((-offsets, [0], offsets)), 0, count - 1))
     cells = np.searchsorted(ranks, np.arange(count)) * blocks + _block_of_each(count, blocks)[order]
     at_or_below = np.bincount(cells, minlength=len(ranks) * blocks).reshape(-1, blocks).cumsum(axis=0)
-    draws = _draws(blocks)
-    wanted = share * (draws @ at_or_below[-1]) - 1e-9
-    low, high = np.zeros(len(draws), np.int64), np.full(len(draws), len(ranks) - 1)
-    for _ in range(len(ranks).bit_length()):  # a binary search for every resample at once
-        middle = (low + high) // 2
-        is_reached = np.einsum("ij,ij->i", draws, at_or_below[middle]) >= wanted
-        low, high = np.where(is_reached, low, middle + 1), np.where(is_reached, middle, high)
-    return float(values[order[own_rank]]), values[order[ranks[high]]]
+    # Positive once a resample has its share of values at or below a rank. Single precision is twice as quick.
+    surplus = (at_or_below - share * at_or_below[-1] + 1e-4).astype(np.float32)
+    is_reached = _draws(blocks).astype(np.float32) @ surplus.T > 0
+    return float(values[order[own_rank]]), values[order[ranks]][is_reached.argmax(axis=1)]
 
 
 def _block_of_each(count: int, blocks: int) -> NDArray[np.int64]:
     return np.arange(count, dtype=np.int64) * min(count, blocks) // count
 
 
-@lru_cache(maxsize=4)
+@lru_cache(maxsize=8)
 def _draws(blocks: int) -> Values:
     """How many times each resample holds each block."""
     drawn = np.random.default_rng(_SEED).integers(blocks, size=(RESAMPLES, blocks))

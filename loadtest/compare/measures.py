@@ -46,9 +46,9 @@ class Difference(NamedTuple):
 def _time_measures() -> Iterator[tuple[str, Measure]]:
     for column, label in _TIMES.items():
         lacking = "no request was " + ("answered" if column == "total_s" else "streamed") + " in both runs"
-        yield column, Measure(f"{label}, mean", column, "s", "lower", lacking)
+        yield column, Measure(f"mean {label}", column, "s", "lower", lacking)
         for rank in (50, 95, 99):
-            yield f"{column}_p{rank}", Measure(f"{label}, p{rank}", column, "s", "lower", lacking, rank)
+            yield f"{column}_p{rank}", Measure(f"p{rank} {label}", column, "s", "lower", lacking, rank)
 
 
 MEASURES: Mapping[str, Measure] = {
@@ -116,13 +116,16 @@ def _difference(measure: Measure, pairs: Pairs) -> Difference | str:
     if len(a) < needed:
         return f"it needs {needed:,} pairs and has {len(a):,}"
     if measure.percentile is not None:
-        estimate = intervals.percentile_difference(
-            a, b, measure.percentile / 100, intervals.BLOCKS_UNDER_LOAD
-        )
+        if np.isinf(np.quantile([a, b], measure.percentile / 100, axis=1, method="inverted_cdf")).any():
+            return "too many requests failed for that percentile to be a time"
+        slowest = max(values[np.isfinite(values)].max() for values in (a, b))
+        blocks = intervals.blocks_for_timing(a[np.isfinite(a)], b[np.isfinite(b)])
+        a, b = np.minimum(a, slowest), np.minimum(b, slowest)
+        estimate = intervals.percentile_difference(a, b, measure.percentile / 100, blocks)
     elif measure.unit == "share":
         estimate = intervals.share_difference(a, b, intervals.BLOCKS_OTHERWISE)
     else:
-        blocks = intervals.BLOCKS_OTHERWISE if measure.unit == "tokens" else intervals.BLOCKS_UNDER_LOAD
+        blocks = intervals.BLOCKS_OTHERWISE if measure.unit == "tokens" else intervals.blocks_for_timing(a, b)
         estimate = intervals.mean_difference(a, b, blocks)
     return Difference(measure, len(a), estimate)
 
@@ -143,8 +146,8 @@ def _values(measure: Measure, pairs: Pairs) -> tuple[Values, Values]:
     chosen = ~np.isnan(a + b)
     if measure.percentile is not None and chosen.any():
         # A request that one side failed ranks as that side's slowest, or failing would look like speed.
-        slowest, timed = max(np.nanmax(a), np.nanmax(b)), ~(np.isnan(a) & np.isnan(b))
-        a, b = np.where(pairs.a["failed"] == 1, slowest, a), np.where(pairs.b["failed"] == 1, slowest, b)
+        timed = ~(np.isnan(a) & np.isnan(b))
+        a, b = np.where(pairs.a["failed"] == 1, np.inf, a), np.where(pairs.b["failed"] == 1, np.inf, b)
         chosen = timed & ~np.isnan(a + b)
     elif measure.column == "correct" and not _has_text(pairs):
         chosen[:] = False  # a run that kept no text has a score only for its failures

@@ -55,7 +55,7 @@ def _curves(key: str, comparison: Comparison) -> list[page.Html]:
         charts.share_lines(
             {side: _curve(run[column], run["failed"]) for side, run in sides.items()},
             label,
-            f"requests, by {label.removeprefix('seconds to the ')}",
+            f"share of requests ({label.removeprefix('seconds to the ')})",
             ("95%", 0.95),
             log_x=key == "latency",
         )

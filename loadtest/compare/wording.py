@@ -32,7 +32,12 @@ _READINGS: dict[Finding | None, str] = {
     "within-floor": "measurable, but within the floor",
     "flattered": "lower, but B fails or cuts off more",
 }
-_LISTED: Sequence[Finding] = ("worse", "better", "different")
+_LISTED: dict[Finding, str] = {
+    "worse": "Worse",
+    "better": "Better",
+    "different": "Different",
+    "chance": "May be chance",
+}
 
 
 class Section(NamedTuple):
@@ -74,12 +79,14 @@ def verdict_lines(comparison: Comparison) -> list[str]:
     """What follows the headline."""
     verdict, differences = comparison.verdict, comparison.differences
     lines = []
-    for finding in _LISTED:
+    for finding, word in _LISTED.items():
         # A mean speaks for its percentiles, and all errors for those of a feature.
-        names = verdict.names(finding)
-        shown = [name for name in names if _whole_of(name) not in names]
-        if shown:
-            lines.append(f"{finding.capitalize()}: {'; '.join(_moved(differences[name]) for name in shown)}.")
+        shown = [
+            name
+            for name in verdict.names(finding)
+            if verdict.findings.get(_whole_of(name)) not in (finding, "worse")
+        ]
+        lines += [f"{word}: {_moved(differences[name])}." for name in shown]
     if verdict.outcome == "too-little-data":
         lines.append(f"Fewer than {ENOUGH_PAIRS} requests were answered in both runs.")
     elif verdict.outcome == "no-difference":
@@ -123,6 +130,7 @@ def gate_line(comparison: Comparison) -> str:
 
 
 def amount(value: float, measure: Measure, is_change: bool = False) -> str:
+    value = round(value, 9)
     sign = "-" if value < 0 else "+" if is_change and value else ""
     size = abs(value)
     if measure.unit == "share":
@@ -183,7 +191,7 @@ def _whole_of(name: str) -> str:
 
 def _moved(difference: Difference) -> str:
     measure, estimate = difference.measure, difference.estimate
-    return f"{measure.label} from {amount(estimate.a, measure)} to {amount(estimate.b, measure)}"
+    return f"{measure.label} went from {amount(estimate.a, measure)} to {amount(estimate.b, measure)}"
 
 
 def _model(run: Run) -> str:
