@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Tests start hundreds of processes, and each would compile the project again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint bench bench-routing bench-ledger bench-replay constraints
+.PHONY: demo test lint bench bench-routing bench-ledger bench-replay bench-compare constraints
 
 # The demo needs no test tools, so it starts sooner without them.
 .venv/runnable: pyproject.toml constraints.txt
@@ -46,6 +46,9 @@ bench-ledger: .venv/installed
 
 bench-replay: .venv/installed
 	$(BIN)/python -m loadtest.replay.bench
+
+bench-compare: .venv/installed
+	$(BIN)/python -m loadtest.compare.calibration $(if $(TRIALS),--trials $(TRIALS))
 
 # Pins what .venv holds now.
 constraints:

@@ -71,7 +71,8 @@ def _objects_in(document: Any) -> Iterator[dict[str, Any]]:
 @cache
 def _bounded(draft: Any) -> Any:
     keywords = {**draft.VALIDATORS, "pattern": _pattern, "uniqueItems": _unique_items}
-    return validators.extend(draft, {name: _with_deadline(check) for name, check in keywords.items()})
+    checks = {name: _with_deadline(check) for name, check in keywords.items()}
+    return validators.extend(draft, checks)  # type: ignore[no-untyped-call]
 
 
 def _with_deadline(check: _Keyword) -> _Keyword:

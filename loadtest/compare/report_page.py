@@ -35,14 +35,15 @@ def report_page(comparison: Comparison) -> str:
 
 
 def _changes(comparison: Comparison) -> list[page.Html]:
-    amounts, shares = [], []
+    amounts: list[charts.Span] = []
+    shares: list[charts.Span] = []
     for name, difference in comparison.differences.items():
         measure, _, estimate = difference
         scale = 1.0 if measure.unit == "share" else estimate.a
         if scale and measure.feature is None:
             colour = _COLOUR_BY_FINDING.get(comparison.verdict.findings.get(name, ""))
-            ends = (100 * value / scale for value in (estimate.low, difference.change, estimate.high))
-            low, middle, high = ends
+            values = (estimate.low, difference.change, estimate.high)
+            low, middle, high = (100 * value / scale for value in values)
             span = charts.Span(measure.label, low, middle, high, colour)
             (shares if measure.unit == "share" else amounts).append(span)
     labelled = ((amounts, "B minus A, in percent of A"), (shares, "B minus A, in percentage points"))
