@@ -5,6 +5,7 @@ import signal
 from contextlib import closing
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from time import perf_counter, process_time
@@ -14,7 +15,7 @@ import msgspec
 import uvloop
 
 from backends.address import Address
-from gateway.runs.records import FORMAT_VERSION, Engine, RunEnd, RunHeader
+from gateway.runs.records import FORMAT_VERSION, Engine, Result, RunEnd, RunHeader
 from loadtest.replay.bodies import Preparer, Target
 from loadtest.replay.endpoint import Endpoint
 from loadtest.replay.exchange import Exchange
@@ -24,6 +25,7 @@ from loadtest.replay.prices import Prices
 from loadtest.replay.run_file import RunFile, check_free
 from loadtest.replay.sender import Sender, claim_sockets
 from loadtest.replay.settings import Settings
+from loadtest.replay.slow_reads import SlowReads
 from loadtest.replay.tally import Tally
 from loadtest.replay.wording import closing_warnings, pace_warnings
 from policies.errors import FareboxError, InputError
@@ -59,6 +61,7 @@ def replay(order: Order, key: str | None, note: Note) -> Outcome:
 class _Run:
     _file: RunFile
     _sender: Sender
+    _slow_reads: SlowReads
 
     def __init__(self, order: Order, note: Note) -> None:
         self._order = order
@@ -121,14 +124,16 @@ class _Run:
         progress, cpu_before_s = asyncio.create_task(self._show_progress(planned)), process_time()
         began_s = perf_counter()
         try:
-            await sender.run()
+            async with SlowReads() as self._slow_reads:
+                await sender.run()
+                ended_s = perf_counter()
         except FareboxError as error:
             duration_s = perf_counter() - (sender.start_s or began_s)
             self._file.write(RunEnd(round(duration_s, 6), True, [*self._warnings, str(error)]))
             raise
         finally:
             progress.cancel()
-        ended_s, cpu_s = perf_counter(), process_time() - cpu_before_s
+        cpu_s = process_time() - cpu_before_s
         summary = tally.summary(ended_s - sender.start_s)
         for warning in (
             *pace_warnings(summary, cpu_s / (ended_s - began_s), self._paced and sender.held_back),
@@ -142,7 +147,15 @@ class _Run:
         return summary | {"rent_usd": rent_usd, "interrupted": interrupted, "warnings": self._warnings}
 
     def _record(self, exchange: Exchange, share_s: float) -> None:
-        result = exchange.result(self._sender.start_s, paced=self._paced, keep_text=self._order.keep_text)
+        read = partial(
+            exchange.result, self._sender.start_s, paced=self._paced, keep_text=self._order.keep_text
+        )
+        if "json-schema" in exchange.request.features:
+            self._slow_reads.submit(read, partial(self._write, exchange, share_s), self._sender.stop)
+        else:
+            self._write(exchange, share_s, read())
+
+    def _write(self, exchange: Exchange, share_s: float, result: Result) -> None:
         if (cost_nano := self._order.prices.nano_for(result, share_s, exchange.fare_header)) is not None:
             result.usd = format_usd(cost_nano)
         self._file.write(result)

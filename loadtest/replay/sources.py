@@ -4,6 +4,9 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
+import msgspec
+
+from gateway.dialects.request import OWNED_FIELDS
 from gateway.dialects.routes import CHAT, ROUTES
 from loadtest.replay.batch import batch_items, is_batch
 from loadtest.replay.item import Item, Note, Source
@@ -13,6 +16,7 @@ from loadtest.traces.captures import Segment, checked_segments, in_order_of_time
 from policies.errors import InputError
 
 _BATCH_CONCURRENCY = 8
+_DROPPED_FIELDS = OWNED_FIELDS - {"cache_salt"}
 _ROUTES_BY_NAME = {route.name: route for route in ROUTES.values()}
 
 
@@ -47,6 +51,17 @@ def _trace_items(name: str, requests: Sequence[TraceRequest]) -> Iterator[Item]:
         )
 
 
+def _as_forwarded(body: bytes) -> bytes:
+    """Without the fields that the gateway would have dropped, which a backend may refuse."""
+    if not any(key.encode() in body for key in _DROPPED_FIELDS):
+        return body
+    try:
+        fields = msgspec.json.decode(body, type=dict[str, msgspec.Raw])
+    except msgspec.DecodeError:
+        return body  # the survey names its line
+    return msgspec.json.encode({key: value for key, value in fields.items() if key not in _DROPPED_FIELDS})
+
+
 def _captured_items(segments: list[Segment]) -> Iterator[Item]:
     for at_s, path, line, request in in_order_of_time(segments):
         if is_unsized(request):
@@ -57,7 +72,7 @@ def _captured_items(segments: list[Segment]) -> Iterator[Item]:
             route=_ROUTES_BY_NAME[request.route],
             time_s=at_s - segments[0].first_at_s,
             model=request.model,
-            body=bytes(request.body) or None,
+            body=_as_forwarded(bytes(request.body)) if request.body else None,
             input_tokens=request.input_tokens,
             output_tokens=request.output_tokens,
             hash_ids=request.hash_ids,

@@ -182,3 +182,11 @@ def test_an_existing_run_survives_unless_a_forced_run_starts(replay):
 def test_bad_options_name_their_cause_and_write_nothing(replay, arguments, cause):
     done = replay(*arguments)
     assert (done.code, cause in done.err, Path("run.jsonl").exists()) == (2, True, False)
+
+
+def test_a_captured_request_loses_the_gateways_own_fields_and_has_its_schema_checked(replay):
+    asked = {"type": "json_schema", "json_schema": {"name": "n", "schema": {"type": "object"}}}
+    body = HELLO | {"priority": 3, "service_tier": "flex", "response_format": asked, "max_tokens": 3}
+    done = replay(write_lines("c", [HEADER, captured("a", body=body)]))
+    assert not done.sent[-1].keys() & {"priority", "service_tier"}
+    assert (done.results["a"].schema_valid, done.summary["answered"]) == (False, 1)
