@@ -44,8 +44,8 @@ def is_capture(path: Path) -> bool:
 
 
 def is_unsized(request: Captured) -> bool:
-    """Whether nothing tells how long its answer would have been."""
-    return not request.body and request.outcome not in OUTCOMES_WITH_A_SIZE
+    """Whether nothing tells how long its answer would have been, or from which model."""
+    return request.outcome not in OUTCOMES_WITH_A_SIZE and not (request.body and request.model)
 
 
 def checked_segments(path: Path, note: Callable[[str], None]) -> list[Segment]:

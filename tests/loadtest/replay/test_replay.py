@@ -190,3 +190,8 @@ def test_a_captured_request_loses_the_gateways_own_fields_and_has_its_schema_che
     done = replay(write_lines("c", [HEADER, captured("a", body=body)]))
     assert not done.sent[-1].keys() & {"priority", "service_tier"}
     assert (done.results["a"].schema_valid, done.summary["answered"]) == (False, 1)
+
+
+def test_a_captured_request_that_was_refused_before_it_had_a_model_is_left_out(replay):
+    refused = captured("a", body=HELLO, model=None, outcome="rejected")
+    assert list(replay(write_lines("c", [HEADER, refused, captured("b", body=HELLO)])).results) == ["b"]
