@@ -125,7 +125,7 @@ def _salt(config: Config, salt_secret: bytes, name: str) -> str | None:
 def _replay_tenant(config: Config, salt_secret: bytes) -> Tenant:
     terms = TenantTerms(NO_TENANT, tier="flex", allow_hosted=True, flex_on_cheapest=False)
     targets = routing_settings(config).targets
-    return Tenant(NO_TENANT, _salt(config, salt_secret, NO_TENANT), terms, targets, ("flex",))
+    return Tenant(NO_TENANT, _salt(config, salt_secret, NO_TENANT), terms, targets, (terms.tier,))
 
 
 def _tenants(config: Config, salt_secret: bytes) -> dict[str, Tenant]:
