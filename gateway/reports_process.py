@@ -13,6 +13,7 @@ import sys
 import traceback
 from typing import Any
 
+from gateway.children import start_child
 from policies.errors import FareboxError, InputError
 
 _MAX_CHILDREN = 2
@@ -82,13 +83,7 @@ class ReportReader:
         return None
 
     async def _spawn(self) -> _Child:
-        child = await asyncio.create_subprocess_exec(
-            *(sys.executable, "-P", "-m", __name__),
-            stdin=asyncio.subprocess.PIPE,
-            stdout=asyncio.subprocess.PIPE,
-            env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},
-            start_new_session=True,  # Ctrl-C is the gateway's to handle
-        )
+        child = await start_child(__name__)
         self._children = {child, *(other for other in self._children if other.returncode is None)}
         return child
 

@@ -6,7 +6,7 @@ import typer
 
 from farebox import output
 from farebox.options import ConfigOption, Format, FormatOption
-from gateway.text import printable
+from farebox.progress import note
 from policies.errors import InputError
 
 if TYPE_CHECKING:
@@ -43,7 +43,7 @@ def create(
         raise InputError("name one tenant, as in `farebox keys create search`")
     row = _admin(config).create(tenant or tenant_option or "", name, expires, parse_tags(tag or []))
     if output_format is Format.table:
-        _note(f"created {row['id']} for {row['tenant']}; keep the key, because it cannot be shown again")
+        note(f"created {row['id']} for {row['tenant']}; keep the key, because it cannot be shown again")
         print(row["key"])
     else:
         _print(row, output_format)
@@ -97,7 +97,7 @@ def _admin(config: Path | None, warn_of_unread: bool = False) -> "KeyAdmin":
 
     roster = load_roster(config)
     if warn_of_unread and roster.unread_keys:
-        _note(
+        note(
             f"{roster.unread_keys} of the config's keys cannot be read here (is a variable not set?), "
             "so they are covered only if a gateway has run with them"
         )
@@ -124,7 +124,3 @@ def _print(data: dict[str, Any] | list[dict[str, Any]], output_format: Format) -
         output.print_csv(list(data) if isinstance(data, dict) else KEY_COLUMNS, rows)
     else:
         output.print_table(KEY_COLUMNS, ([row[column] for column in KEY_COLUMNS] for row in rows))
-
-
-def _note(text: str) -> None:
-    print(printable(f"farebox: {text}"), file=sys.stderr)

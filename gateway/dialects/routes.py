@@ -64,3 +64,4 @@ ROUTES = {
     f"/v1{route.backend_path.decode()}": route
     for route in (CHAT, COMPLETIONS, EMBEDDINGS, RESPONSES, MESSAGES)
 }
+ROUTES_BY_NAME = {route.name: route for route in ROUTES.values()}

@@ -9,6 +9,7 @@ damaged/BOOT-00000001.journal      segments that held damage, kept for inspectio
 import fcntl
 import os
 from pathlib import Path
+from typing import BinaryIO
 
 PRIVATE_DIRECTORY = 0o700
 PRIVATE_FILE = 0o600
@@ -55,6 +56,11 @@ def is_being_written(journal_dir: Path) -> bool:
     finally:
         os.close(descriptor)
     return False
+
+
+def create_private(path: Path) -> BinaryIO:
+    """A new file that only its owner can read. Raises OSError, and never replaces one."""
+    return open(path, "xb", opener=lambda name, flags: os.open(name, flags, PRIVATE_FILE))
 
 
 def sync_path(path: Path) -> None:

@@ -7,13 +7,12 @@ also gets if this process is killed.
 
 import asyncio
 import contextlib
-import os
-import sys
 import time
 from pathlib import Path
 
 import msgspec
 
+from gateway.children import start_child
 from gateway.ledger.log import log
 from gateway.ledger.revision import check_database
 
@@ -79,13 +78,7 @@ class LedgerWriter:
         await supervisor
 
     async def _spawn(self) -> None:
-        self._child = await asyncio.create_subprocess_exec(
-            *(sys.executable, "-P", "-m", "gateway.ledger.worker", str(self._data_dir)),
-            stdin=asyncio.subprocess.PIPE,
-            stdout=asyncio.subprocess.PIPE,
-            env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},
-            start_new_session=True,  # Ctrl-C must not reach it, even before it has set its handlers
-        )
+        self._child = await start_child("gateway.ledger.worker", str(self._data_dir))
         self._send_retention()
 
     def _send_retention(self) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 import msgspec
 from msgspec import Raw
 
-from gateway.dialects.routes import ROUTES
+from gateway.dialects.routes import ROUTES_BY_NAME
 from gateway.recording.messages import Seen, Terms
 from gateway.recording.shelf import Segment
 from gateway.runs.files import line_of
@@ -16,7 +16,6 @@ from gateway.runs.records import FORMAT_VERSION, Captured, CaptureHeader
 _BLOCK_TOKENS = 512
 _BLOCK_BYTES = 2048
 _HASH_BYTES = 6  # exact as a double, which is how many tools read JSON
-_ROUTES = {route.name: route for route in ROUTES.values()}
 _EPOCH = datetime.fromtimestamp(0, UTC)
 
 _decode_fields = msgspec.json.Decoder(dict[str, Raw]).decode
@@ -70,7 +69,7 @@ def _captured(seen: Seen) -> Captured:
 
 def _hash_ids(seen: Seen, fields: dict[str, Raw]) -> list[int]:
     """Each covers the prompt from its start to a block's end, and the last covers all of it."""
-    route = _ROUTES[seen.route]
+    route = ROUTES_BY_NAME[seen.route]
     prompt_key = route.prompt_key if route.prompt_key in fields else "messages"
     prompt = b"".join(fields[key] for key in (*route.preamble_keys, prompt_key) if key in fields)
     blocks = min(-(-seen.input_tokens // _BLOCK_TOKENS), -(-len(prompt) // _BLOCK_BYTES))

@@ -3,13 +3,13 @@
 import asyncio
 import logging
 import os
-import sys
 from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
 import msgspec
 
+from gateway.children import start_child
 from gateway.recording.messages import KINDS, LENGTH_BYTES, Folders, Kind, Message, Progress, Terms
 from gateway.telemetry.logs import log
 
@@ -81,13 +81,10 @@ class Scribe:
 
     async def _spawn(self) -> None:
         try:
-            self._child = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-P", "-m", "gateway.recording.worker", str(self._data_dir)),
-                stdin=asyncio.subprocess.PIPE,
-                stdout=asyncio.subprocess.PIPE,
+            self._child = await start_child(
+                "gateway.recording.worker",
+                str(self._data_dir),
                 stderr=asyncio.subprocess.DEVNULL,  # a library's warning could quote a prompt
-                env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},
-                start_new_session=True,  # out of Ctrl-C's reach
             )
         except OSError as error:
             log(logging.ERROR, "recorder_not_started", cause=error.strerror)

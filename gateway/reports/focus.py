@@ -16,7 +16,7 @@ from gateway.ledger.rollups import Figures
 from gateway.reports.cells import Cell, Cells
 from gateway.reports.period import Period, as_closed, month_period
 from gateway.reports.question import Grouping, Question, parse_grouping
-from gateway.reports.sheet import tabulate
+from gateway.reports.sheet import tabulate, visible_to
 from gateway.reports.spreading import INVOICE_LINE
 from gateway.reports.totals import Totals
 from policies.errors import InputError
@@ -125,9 +125,7 @@ def _cells(totals: Totals, question: Question, grouping: Grouping, period: Perio
     cells = sheet.cells
     if grouping.tag:
         cells = sheet.tagged | {cell: figures for cell, figures in cells.items() if cell.line}
-    if question.tenant is None:
-        return cells
-    return {cell: one for cell, one in cells.items() if cell.tenant == question.tenant and not cell.line}
+    return visible_to(cells, question.tenant)
 
 
 def _month_rows(cells: Cells, month: Period, part: Period, tag: str) -> Iterator[FocusRow]:

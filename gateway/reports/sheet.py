@@ -27,12 +27,12 @@ class Sheet:
     spreads: list[Spread] = field(default_factory=list)  # those that its months used, each once
 
     def visible(self, tenant: str | None) -> Cells:
-        return _visible(self.cells, tenant)
+        return visible_to(self.cells, tenant)
 
     def rows(self, grouping: Grouping, tenant: str | None) -> dict[RowKey, Cells]:
         fields = [field_of(key) for key in grouping.keys]
         rows: dict[RowKey, Cells] = {}
-        for cell, figures in _visible(self.tagged if grouping.tag else self.cells, tenant).items():
+        for cell, figures in visible_to(self.tagged if grouping.tag else self.cells, tenant).items():
             if not cell.line and any(figures):
                 rows.setdefault(tuple([getattr(cell, name) for name in fields]), {})[cell] = figures
         return rows
@@ -65,7 +65,7 @@ def tabulate(
     return sheet
 
 
-def _visible(cells: Cells, tenant: str | None) -> Cells:
+def visible_to(cells: Cells, tenant: str | None) -> Cells:
     if tenant is None:
         return cells
     return {cell: figures for cell, figures in cells.items() if cell.tenant == tenant and not cell.line}

@@ -10,7 +10,7 @@ from gateway.dialects.errors import ApiError
 from gateway.dialects.features import request_features
 from gateway.dialects.prompt import PromptSize, measure_conversation
 from gateway.dialects.request import MAX_SEPARATORS, ParsedRequest
-from gateway.dialects.routes import ROUTES
+from gateway.dialects.routes import ROUTES_BY_NAME
 from gateway.dialects.sse import EventSplitter, EventTooLargeError, event_data
 from gateway.runs.digests import arguments_digest, text_digest
 from gateway.runs.records import Result, ToolCall
@@ -20,7 +20,6 @@ from policies.features import Feature
 
 MAX_REPLY_BYTES = 32 * 1024 * 1024
 
-_ROUTES = {route.name: route for route in ROUTES.values()}
 _FEATURES: frozenset[Feature] = frozenset(get_args(Feature))
 _UNREADABLE = (ApiError, msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 _decode_object = msgspec.json.Decoder(dict[str, Raw]).decode
@@ -35,7 +34,7 @@ class AnswerReader:
 
     def __init__(self, route_name: str, streamed: bool) -> None:
         self._transcript = TRANSCRIPTS[route_name]()
-        self._splitter = EventSplitter() if streamed and _ROUTES[route_name].stream_reader else None
+        self._splitter = EventSplitter() if streamed and ROUTES_BY_NAME[route_name].stream_reader else None
         self._body = bytearray()
         self._has_begun = False
 
@@ -111,7 +110,7 @@ class AnswerReader:
 
 def features_of(route_name: str, request_body: bytes) -> list[str]:
     """The request's features as the config's rules name them, sorted. What cannot be read has none."""
-    route = _ROUTES[route_name]
+    route = ROUTES_BY_NAME[route_name]
     if len(request_body) > MAX_SEPARATORS and request_body.count(b",") > MAX_SEPARATORS:
         return []
     try:

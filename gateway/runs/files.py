@@ -1,9 +1,7 @@
 """Reading and writing runs and captures, a line at a time."""
 
-import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO
 
 import msgspec
 
@@ -27,11 +25,6 @@ _decode_version = msgspec.json.Decoder(_Versioned).decode
 
 def line_of(record: Record) -> bytes:
     return msgspec.json.encode(record) + b"\n"
-
-
-def create_private(path: Path) -> BinaryIO:
-    """A new file that only its owner can read. Raises OSError, and never replaces one."""
-    return open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600))
 
 
 def read_records(path: Path, warnings: list[str]) -> Iterator[tuple[int, Record]]:

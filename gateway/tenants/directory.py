@@ -16,6 +16,7 @@ from gateway.config.schema import ANONYMOUS_TENANT, DEFAULT_TIERS, Config, key_d
 from gateway.dialects.errors import ApiError, bad_request, quoted
 from gateway.dialects.tags import Tags
 from gateway.ledger.facts import NO_TENANT
+from gateway.ledger.layout import create_private
 from gateway.recorder import now_us
 from gateway.tenants.key_store import StoredKey, StoredKeys
 from policies.settings import TenantTerms, Tier
@@ -174,7 +175,7 @@ def load_salt_secret(data_dir: Path) -> bytes:
     path = data_dir / "cache-salt-secret"
     if not path.exists():
         draft = path.with_suffix(f".{secrets.token_hex(4)}")
-        with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+        with create_private(draft) as file:
             file.write(secrets.token_hex(32).encode())
             file.flush()
             os.fsync(file.fileno())

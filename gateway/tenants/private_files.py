@@ -4,6 +4,8 @@ import os
 import tempfile
 from pathlib import Path
 
+from gateway.ledger.layout import sync_path
+
 
 def replace_private(path: Path, content: bytes) -> None:
     """Whole or not at all, and on the disk when this returns. Raises OSError."""
@@ -18,11 +20,7 @@ def replace_private(path: Path, content: bytes) -> None:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
-    directory = os.open(path.parent, os.O_RDONLY)
-    try:
-        os.fsync(directory)
-    finally:
-        os.close(directory)
+    sync_path(path.parent)
 
 
 def give_to_owner_of(directory: Path, descriptor: int) -> None:

@@ -3,9 +3,8 @@
 A request's row keeps its tags whatever happens here. The counts are this process's, for each UTC day.
 """
 
+from gateway.dialects.tags import Tags
 from gateway.ledger.grid import DAY_US
-
-Tags = tuple[tuple[str, str], ...]
 
 OTHER = "(other)"
 MAX_NAMES = 64  # of a tenant

@@ -6,24 +6,11 @@ from typing import NamedTuple
 from gateway.runs.records import Result
 from policies.errors import InputError
 from policies.money import divide_rounded, nano_from_usd
+from policies.profile import Shape
+from policies.tariff import NS_PER_HOUR, TokenPrices
 
 _MAX_USD = 1_000_000
 _TOKEN_PRICES = "--usd-per-million-tokens"
-
-
-class TokenPrices(NamedTuple):
-    """Each for a million tokens."""
-
-    input_nano: int
-    output_nano: int
-    cached_input_nano: int
-
-    def nano_for(self, result: Result) -> int | None:
-        if result.input_tokens is None:
-            return None
-        cached = min(result.cached_tokens or 0, result.input_tokens)
-        prompt = (result.input_tokens - cached) * self.input_nano + cached * self.cached_input_nano
-        return divide_rounded(prompt + (result.output_tokens or 0) * self.output_nano, 1_000_000)
 
 
 class Prices(NamedTuple):
@@ -35,13 +22,18 @@ class Prices(NamedTuple):
         if self.hourly_nano is not None:
             return self.rent_nano(share_s)
         if self.tokens is not None:
-            return self.tokens.nano_for(result)
+            if result.input_tokens is None:
+                return None
+            cached_tokens = min(result.cached_tokens or 0, result.input_tokens)
+            return self.tokens.charge_nano(
+                Shape(result.input_tokens, result.output_tokens or 0, cached_tokens)
+            )
         return None if fare_header is None else _nano(fare_header.decode("latin-1"))
 
     def rent_nano(self, duration_s: float) -> int | None:
         if self.hourly_nano is None:
             return None
-        return divide_rounded(self.hourly_nano * round(duration_s * 1e9), 3600 * 10**9)
+        return divide_rounded(self.hourly_nano * round(duration_s * 1e9), NS_PER_HOUR)
 
 
 def read_prices(per_hour: str | None, per_million_tokens: str | None) -> Prices:
@@ -57,7 +49,8 @@ def read_prices(per_hour: str | None, per_million_tokens: str | None) -> Prices:
     amounts = [nano for each in written if (nano := _nano(each)) is not None]
     if len(amounts) != len(written) or len(amounts) not in (2, 3):
         raise InputError(f"{_TOKEN_PRICES}: must be INPUT/OUTPUT or INPUT/OUTPUT/CACHED, such as 0.14/0.28")
-    return Prices(tokens=TokenPrices(*[*amounts, amounts[0]][:3]))
+    input_nano, output_nano, cached_input_nano = [*amounts, amounts[0]][:3]
+    return Prices(tokens=TokenPrices(input_nano, cached_input_nano, output_nano))
 
 
 def _nano(text: str) -> int | None:

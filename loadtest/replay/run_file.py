@@ -3,7 +3,8 @@
 from contextlib import suppress
 from pathlib import Path
 
-from gateway.runs.files import Record, create_private, line_of
+from gateway.ledger.layout import create_private
+from gateway.runs.files import Record, line_of
 from policies.errors import FareboxError, InputError
 
 

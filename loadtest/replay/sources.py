@@ -7,7 +7,7 @@ from pathlib import Path
 import msgspec
 
 from gateway.dialects.request import OWNED_FIELDS
-from gateway.dialects.routes import CHAT, ROUTES
+from gateway.dialects.routes import CHAT, ROUTES_BY_NAME
 from loadtest.replay.batch import batch_items, is_batch
 from loadtest.replay.item import Item, Note, Source
 from loadtest.replay.workloads import WORKLOADS
@@ -17,7 +17,6 @@ from policies.errors import InputError
 
 _BATCH_CONCURRENCY = 8
 _DROPPED_FIELDS = OWNED_FIELDS - {"cache_salt"}
-_ROUTES_BY_NAME = {route.name: route for route in ROUTES.values()}
 
 
 def open_source(name: str, seed: int, note: Note) -> Source:
@@ -69,7 +68,7 @@ def _captured_items(segments: list[Segment]) -> Iterator[Item]:
         yield Item(
             id=request.id,
             place=f"{path}:{line}",
-            route=_ROUTES_BY_NAME[request.route],
+            route=ROUTES_BY_NAME[request.route],
             time_s=at_s - segments[0].first_at_s,
             model=request.model,
             body=_as_forwarded(bytes(request.body)) if request.body else None,

@@ -8,7 +8,7 @@ from itertools import count, islice
 from pathlib import Path
 from typing import NamedTuple
 
-from gateway.dialects.routes import ROUTES
+from gateway.dialects.routes import ROUTES_BY_NAME
 from gateway.runs.files import read_records
 from gateway.runs.records import Captured, CaptureHeader
 from loadtest.traces.request import MAX_TOKENS, OUTCOMES_WITH_A_SIZE
@@ -20,7 +20,6 @@ _WINDOW_BYTES = 256 * 2**20
 
 _OPENING_BYTES = 4096
 _KIND = re.compile(rb'"farebox"\s*:\s*"(capture|request|run|result)"')
-_ROUTE_NAMES = [route.name for route in ROUTES.values()]
 
 
 class Entry(NamedTuple):
@@ -120,8 +119,8 @@ def _entries(path: Path, warnings: list[str]) -> Iterator[Entry]:
             continue
         if not isinstance(record, Captured):
             raise InputError(f"{path}:{line}: this line belongs to a run, not to a capture")
-        if record.route not in _ROUTE_NAMES:
-            raise InputError(f"{path}:{line}: `route` must be one of {', '.join(_ROUTE_NAMES)}")
+        if record.route not in ROUTES_BY_NAME:
+            raise InputError(f"{path}:{line}: `route` must be one of {', '.join(ROUTES_BY_NAME)}")
         if not (0 <= record.input_tokens <= MAX_TOKENS and 0 <= record.output_tokens <= MAX_TOKENS):
             raise InputError(f"{path}:{line}: a count of tokens is not between 0 and {MAX_TOKENS:,}")
         if record.body and memoryview(record.body)[0] != ord("{"):
