@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterable
 from math import inf
 from statistics import fmean
 
+from msgspec.structs import astuple
+
 from policies.profile import Profile, Shape
 from policies.replica import Replica, State
 from policies.scoring import Scorer
@@ -76,7 +78,9 @@ def _dearest(kind: list[Replica]) -> Iterable[Replica]:
 def mean_profile(profiles: list[Profile]) -> Profile:
     if len(profiles) == 1:
         return profiles[0]
-    base, token, seq, kv, pair, *limits = (
-        fmean([getattr(profile, name) for profile in profiles]) for name in Profile.__struct_fields__
+    base, token, seq, kv, pair, kv_tokens, seqs, chunk, offload, load = map(
+        fmean, zip(*map(astuple, profiles), strict=True)
     )
-    return Profile(base, token, seq, kv, pair, *map(round, limits))
+    return Profile(
+        base, token, seq, kv, pair, round(kv_tokens), round(seqs), round(chunk), round(offload), load
+    )

@@ -31,6 +31,8 @@ class Profile(Struct, frozen=True, gc=False):
     kv_tokens: int
     max_seqs: int
     chunk_tokens: int
+    offload_tokens: int = 0  # the size of the cache tier in host memory
+    per_offload_token_s: float = 0.0  # the time to load a token from it
 
     def prefill_work_s(self, shape: Shape) -> float:
         """The prefill and attention terms of the uncached part of the prompt."""

@@ -26,6 +26,8 @@ class ProfileFields(Section):
     kv_tokens: Count | None = None
     max_seqs: Count | None = None
     chunk_tokens: Count | None = None
+    offload_tokens: Count | None = None
+    per_offload_token_s: Coefficient | None = None
 
 
 class InheritedProfile(NamedTuple):

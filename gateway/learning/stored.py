@@ -27,6 +27,8 @@ class StoredProfile(Struct, frozen=True):
     kv_tokens: _Limit
     max_seqs: _Limit
     chunk_tokens: _Limit
+    offload_tokens: _Count = 0
+    per_offload_token_s: _Seconds = 0.0
 
 
 class StoredBackend(Struct, frozen=True):

@@ -18,3 +18,4 @@ class TraceRequest(Struct, frozen=True, gc=False):
     # One for each BLOCK_TOKENS of the prompt, standing for that block and all before it. Empty if unknown.
     block_hashes: Sequence[int] = ()
     streamed: bool = True
+    calls_tool: bool = False  # its answer ends in a tool call, and not in a final answer

@@ -3,6 +3,8 @@
 A sequence's tokens are its own until a whole prompt block is computed and published. A published block is
 stored once, however many sequences hold it. When the last one lets go it turns idle: it can still be hit,
 but its space counts as free, and it is evicted, least recently used first, when that space is taken.
+
+An offload tier keeps a copy of the most recently used blocks in host memory. A hit there must be loaded.
 """
 
 from collections import OrderedDict
@@ -11,30 +13,37 @@ from backends.simulated.engine.sequence import Sequence
 
 
 class KvCache:
-    def __init__(self, capacity_tokens: int, block_tokens: int) -> None:
+    def __init__(self, capacity_tokens: int, block_tokens: int, offload_tokens: int = 0) -> None:
         self.free_tokens = capacity_tokens
         self._block_tokens = block_tokens
         self._holders: dict[int, int] = {}
         self._idle: OrderedDict[int, None] = OrderedDict()
+        self._offloaded: OrderedDict[int, None] = OrderedDict()
+        self._max_offloaded_blocks = offload_tokens // block_tokens
 
-    def admit(self, sequence: Sequence, tokens: int, spare_tokens: int) -> int | None:
-        """Reserve `tokens` and return how many were cached, or None if `spare_tokens` would not be left."""
+    def admit(self, sequence: Sequence, tokens: int, spare_tokens: int) -> tuple[int, int] | None:
+        """Reserve `tokens`, unless `spare_tokens` would not be left.
+
+        Returns how many were cached, and how many of those must be loaded from the offload tier.
+        """
         block_tokens = self._block_tokens
         # The last token is always computed, because its logits are needed.
         usable_blocks = min(sequence.prompt_tokens, tokens - 1) // block_tokens
-        hits = shared = 0
+        hits = shared = loads = 0
         for block in sequence.block_hashes[:usable_blocks]:
             if block in self._holders:
                 shared += 1
             elif block not in self._idle:
-                break
+                if block not in self._offloaded:
+                    break
+                loads += 1
             hits += 1
         if tokens - shared * block_tokens + spare_tokens > self.free_tokens:
             return None
         self.free_tokens -= tokens
         self.publish(sequence, hits * block_tokens)
         self.grow(0)
-        return hits * block_tokens
+        return hits * block_tokens, loads * block_tokens
 
     def publish(self, sequence: Sequence, computed_tokens: int) -> None:
         """Offer the sequence's computed prompt blocks to others."""
@@ -67,4 +76,14 @@ class KvCache:
             else:
                 del holders[block]
                 self._idle[block] = None
+        if self._max_offloaded_blocks:
+            self._offload(sequence)
         sequence.held_blocks = 0
+
+    def _offload(self, sequence: Sequence) -> None:
+        offloaded = self._offloaded
+        for block in reversed(sequence.block_hashes[: sequence.held_blocks]):
+            offloaded[block] = None
+            offloaded.move_to_end(block)
+        for _ in range(len(offloaded) - self._max_offloaded_blocks):
+            offloaded.popitem(last=False)

@@ -4,6 +4,7 @@
   first come first served. The step that ends a prompt yields its first token.
 - A sequence is admitted when its whole prompt fits in KV space. When decoding runs out of space, the newest
   sequence goes back to the head of the queue to be computed again, and that step admits nobody.
+- Blocks are loaded from the offload tier for one sequence at a time, while the steps go on without it.
 - Nothing that the caller does changes the length of the step under way.
 
 No step visits the decoding sequences: they are two totals and a heap of the steps at which they finish.
@@ -45,7 +46,8 @@ class Engine:
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
         self._max_waiting = max_waiting
         self._on_steps = on_steps
-        self._cache = KvCache(profile.kv_tokens, block_tokens)
+        self._cache = KvCache(profile.kv_tokens, block_tokens, profile.offload_tokens)
+        self._loading: dict[Sequence, float] = {}  # with the time at which each is loaded, earliest first
         self._run = Run(profile, padding, jitter)
         self._half_prefilled: Sequence | None = None
         self._last_chunks: list[Sequence] = []  # those whose prefill ends with this step
@@ -67,7 +69,7 @@ class Engine:
         for sequence in sequences:
             sequence.submitted_s = now_s
             self.waiting[sequence] = None
-        if self.next_event_s == inf:
+        if self.next_event_s == inf or not self._run.steps:
             self._schedule(now_s)
 
     def advance(self, now_s: float) -> list[Event]:
@@ -96,7 +98,9 @@ class Engine:
     @property
     def next_step_s(self) -> float:
         """When the step under way ends, for a caller that wants every token."""
-        return inf if self.next_event_s == inf else self._run.end_s(self._run.steps_done + 1)
+        if self.next_event_s == inf or not self._run.steps:
+            return self.next_event_s
+        return self._run.end_s(self._run.steps_done + 1)
 
     def generated_tokens(self, sequence: Sequence) -> int:
         if sequence.finish_step:
@@ -126,7 +130,7 @@ class Engine:
         pairs = 0.0
         while prefill_tokens < budget:
             sequence = self._half_prefilled or (
-                self._admit(now_s) if self.waiting and not preempted else None
+                self._next_to_prefill(now_s) if (self.waiting or self._loading) and not preempted else None
             )
             if sequence is None:
                 break
@@ -141,25 +145,42 @@ class Engine:
             self._half_prefilled = sequence if chunk < left else None
             if chunk == left:
                 self._last_chunks.append(sequence)
-        if not self.running:
-            self.next_event_s = inf
+        run, loaded_s = self._run, next(iter(self._loading.values()), inf)
+        if not self.running or not (decoding or prefilling or preempted):
+            run.steps = run.steps_done = 0
+            self.next_event_s = loaded_s
             return
         steps = 1
         if not (prefilling or preempted):
             # Decoding only takes space, so whoever is waiting now cannot get in before the next finish.
             steps = min(self._finishes[0][0] - self.steps, cache.free_tokens // decoding)
-        run = self._run
         run.begin(now_s, self.steps, steps, decoding, self._context_tokens, prefilling, prefill_tokens, pairs)
+        if loaded_s != inf:
+            run.steps = run.steps_over_by(loaded_s) + 1
         self.next_event_s = run.end_s(run.steps)
+
+    def _next_to_prefill(self, now_s: float) -> Sequence | None:
+        loading = self._loading
+        if loading and loading[first := next(iter(loading))] <= now_s:
+            del loading[first]
+            return first
+        while self.waiting:
+            sequence = self._admit(now_s)
+            if sequence not in loading:
+                return sequence
+        return None
 
     def _admit(self, now_s: float) -> Sequence | None:
         if len(self.running) >= self.profile.max_seqs:
             return None
         sequence = next(iter(self.waiting))
         tokens = sequence.prompt_tokens + sequence.settled_output_tokens
-        cached_tokens = self._cache.admit(sequence, tokens, spare_tokens=self._decoding)
-        if cached_tokens is None:
+        hits = self._cache.admit(sequence, tokens, spare_tokens=self._decoding)
+        if hits is None:
             return None
+        cached_tokens, offloaded_tokens = hits
+        if load_s := offloaded_tokens * self.profile.per_offload_token_s:
+            self._loading[sequence] = max(next(reversed(self._loading.values()), now_s), now_s) + load_s
         del self.waiting[sequence]
         self.running[sequence] = None
         sequence.computed_tokens = cached_tokens
@@ -189,6 +210,8 @@ class Engine:
             self._half_prefilled = None
         elif sequence in self._last_chunks:
             self._last_chunks.remove(sequence)
+        else:
+            self._loading.pop(sequence, None)
         self._cache.release(sequence, tokens)
 
     def _end_run_with_this_step(self, now_s: float) -> None:
@@ -202,7 +225,7 @@ class Engine:
     def _catch_up(self, now_s: float) -> bool:
         """Account for the run's steps that have ended. Returns whether more than one was left."""
         run = self._run
-        if self.next_event_s == inf or run.steps - run.steps_done == 1:
+        if self.next_event_s == inf or run.steps - run.steps_done <= 1:
             return False
         if steps := run.steps_over_by(now_s) - run.steps_done:
             self._decode(steps)
@@ -222,7 +245,8 @@ class Engine:
         self._cache.grow(tokens)
 
     def _finish_run(self, now_s: float, events: list[Event]) -> None:
-        self._decode(self._run.steps - self._run.steps_done)
+        if self._run.steps:
+            self._decode(self._run.steps - self._run.steps_done)
         if self._last_chunks:
             prefilled, self._last_chunks = self._last_chunks, []
             for sequence in prefilled:
