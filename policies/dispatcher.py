@@ -187,7 +187,7 @@ class Dispatcher:
                 self.peers.outbox.asked(demand, job, targets, work_s)
         return found
 
-    def withdraw(self, job: Job) -> None:
+    def withdraw(self, job: Job, now_s: float = 0.0) -> None:
         if job in self.queue.lane_of:
             self._drop(job)
 

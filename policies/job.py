@@ -26,4 +26,5 @@ class Job(Struct, eq=False):
     avoided: frozenset[str] = NO_BACKENDS  # by those rules, while another backend remains
     tried: tuple[str, ...] = ()  # backends that have failed it
     limit_tokens: int | None = None  # the caller's cap on each answer
+    is_resent: bool = False  # its caller has sent it before, and got no answer
     owner: Any = None  # the caller's own, to know a job that is released from the queue

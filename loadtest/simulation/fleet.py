@@ -1,21 +1,25 @@
-"""The event loop of a simulated fleet.
+"""The event loop of a simulated fleet, and the callers that send it requests.
 
 A dispatcher is shown only what a gateway could know: a prompt's size and blocks, a predicted output,
 first tokens of streams, endings with their usage, and scrapes and other gateways' reports that arrive late.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from itertools import count, islice
 from math import inf
+from random import Random
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from backends.simulated import engine as engines
 from loadtest.simulation.gateways import Gateway, Gateways
 from loadtest.simulation.orchestrator import Orchestrator
-from loadtest.simulation.scenario import Outcome, Run, Scenario
+from loadtest.simulation.scenario import Outcome, Run, Scenario, Users
 from loadtest.simulation.servers import MODELS, Servers
 from loadtest.simulation.timers import Timers
 from loadtest.traces.request import BLOCK_TOKENS, TraceRequest
+from loadtest.traces.sessions import user_turns
 from policies.dispatcher import Placement, Refusal
 from policies.job import Job
 from policies.prediction import OutputKind, output_kind
@@ -25,37 +29,61 @@ from policies.settings import TenantTerms
 
 _BLOCK_ENDS = range(BLOCK_TOKENS, 2**31, BLOCK_TOKENS)
 _PROGRESS_EVERY_REQUESTS = 500
+# The OpenAI SDKs double the pause before each retry, and shorten it at random by up to a quarter.
+_FIRST_RETRY_PAUSE_S = 0.5
+_LONGEST_RETRY_PAUSE_S = 8.0
+# A user whose turns are refused at once, with no pause between them, must not stop the clock.
+_SHORTEST_THINK_S = 0.01
+
+Turns = Iterator[tuple[float, TraceRequest]]
 
 
 def simulate(
     scenario: Scenario,
     requests: Sequence[TraceRequest],
     *,
+    users: Users | None = None,
     scored: range | None = None,
     give_up_after_late: int | None = None,
     progress: Callable[[float], None] | None = None,
 ) -> Run:
-    """Run requests, sorted by time, until those in `scored` have ended."""
-    return _Simulation(scenario, requests, range(len(requests)) if scored is None else scored).run(
-        inf if give_up_after_late is None else give_up_after_late, progress
-    )
+    """Run requests, sorted by time, until those in `scored` have ended.
+
+    With `users`, the clock starts at zero, and the turns that they send in their scored period count too.
+    """
+    simulation = _Simulation(scenario, requests, users, range(len(requests)) if scored is None else scored)
+    return simulation.run(inf if give_up_after_late is None else give_up_after_late, progress)
 
 
-class _Arrival(Struct):
-    """A job's `owner`."""
+class _Call(Struct):
+    """A caller's request, over all its sends."""
 
     outcome: Outcome
     is_scored: bool
+    first_sent_s: float
+    next_turns: Turns | None
+    sends: int = 0
+
+
+class _Send(Struct):
+    """A job's `owner`."""
+
+    call: _Call
     output_kind: OutputKind
     gateway: Gateway
+    sequence: engines.Sequence | None = None  # while a backend has it
+    is_over: bool = False
 
 
 class _Simulation:
-    def __init__(self, scenario: Scenario, requests: Sequence[TraceRequest], scored: range) -> None:
+    def __init__(
+        self, scenario: Scenario, requests: Sequence[TraceRequest], users: Users | None, scored: range
+    ) -> None:
         self._scenario = scenario
         self._requests = requests
+        self._users = users
         self._scored = scored
-        self._start_s = requests[0].time_s if requests else 0.0
+        self._start_s = requests[0].time_s if requests and users is None else 0.0
         self._timers = Timers()
         self._gateways = Gateways(scenario, self._timers, self._start_s)
         self._stirred = self._gateways.stirred
@@ -68,6 +96,11 @@ class _Simulation:
         self._outcomes: list[Outcome] = []
         self._unfinished = len(scored)
         self._late = 0
+        self._random = Random(f"callers {scenario.seed}")
+        # A prompt with no known blocks still pushes others out of the cache. That matters only if some hit.
+        has_hits = users is not None or any(each.block_hashes for each in requests)
+        self._unshared_hashes = count(-1, -1) if has_hits else iter(())
+        self._retries_due = 0
         self._orchestrator = Orchestrator(scenario, self._gateways, self._servers, self._timers)
         for backend in scenario.backends:
             self._servers.add(backend, self._start_s)
@@ -80,6 +113,9 @@ class _Simulation:
         all_engines = self._servers.engines
         arrived, now_s = 0, self._start_s
         arrival_s = requests[0].time_s if requests else inf
+        if self._users is not None:
+            self._start_users(self._users, progress)
+            progress = None
         while self._unfinished and self._late <= give_up_after_late:
             now_s, due = min(arrival_s, timers[0][0], wake_s), None
             for engine in all_engines:
@@ -92,7 +128,7 @@ class _Simulation:
                 for event in events:
                     self._hear(event, now_s)
             elif now_s == arrival_s:
-                self._arrive(arrived, now_s)
+                self._call(requests[arrived], arrived in self._scored, None, now_s)
                 arrived += 1
                 arrival_s = requests[arrived].time_s if arrived < len(requests) else inf
                 if progress is not None and not arrived % _PROGRESS_EVERY_REQUESTS:
@@ -128,12 +164,38 @@ class _Simulation:
         self._stirred[gateway] = None
         return gateway
 
-    def _arrive(self, index: int, now_s: float) -> None:
-        request, gateway = self._requests[index], self._gateways.for_arrival()
-        outcome = Outcome(request)
-        is_scored = index in self._scored
+    def _start_users(self, users: Users, progress: Callable[[float], None] | None) -> None:
+        for user in range(users.count):
+            turns = user_turns(users.sessions, user, self._scenario.seed)
+            self._send_turn_at(users.warm_up_s / 2 * user / users.count, next(turns)[1], turns)
+        end_s = users.warm_up_s + users.scored_s
+
+        def end_scored_period(_: float) -> None:
+            self._unfinished -= 1
+
+        self._unfinished += 1
+        self._timers.at(end_s, end_scored_period)
+        if progress is not None:
+            for percent in range(100):
+                self._timers.at(end_s * percent / 100, lambda now_s: progress(now_s / end_s))
+
+    def _send_turn_at(self, time_s: float, request: TraceRequest, next_turns: Turns) -> None:
+        def send(now_s: float) -> None:
+            assert self._users is not None
+            is_scored = 0 <= now_s - self._users.warm_up_s < self._users.scored_s
+            self._unfinished += is_scored
+            self._call(replace(request, time_s=now_s), is_scored, next_turns, now_s)
+
+        self._timers.at(time_s, send)
+
+    def _call(self, request: TraceRequest, is_scored: bool, next_turns: Turns | None, now_s: float) -> None:
+        outcome = Outcome(request, is_turn=next_turns is not None)
         if is_scored:
             self._outcomes.append(outcome)
+        self._send(_Call(outcome, is_scored, now_s, next_turns), now_s)
+
+    def _send(self, call: _Call, now_s: float) -> None:
+        request, gateway = call.outcome.request, self._gateways.for_arrival()
         input_tokens = request.input_tokens
         hashes = request.block_hashes[: input_tokens // BLOCK_TOKENS]
         terms = self._terms.get(request.tenant) or self._terms.setdefault(
@@ -150,38 +212,45 @@ class _Simulation:
             terms.tier,
             request.streamed,
             Prefix(hashes, _BLOCK_ENDS) if hashes else None,
-            owner=_Arrival(outcome, is_scored, kind, gateway),
+            is_resent=call.sends > 0,
+            owner=_Send(call, kind, gateway),
         )
-        outcome.request_class = gateway.dispatcher.classify(job)
+        call.sends += 1
+        call.outcome.request_class = gateway.dispatcher.classify(job)
         if input_tokens >= self._longest_tokens:
-            self._end(job)
-        elif (found := self._gateway_of(job).dispatcher.submit(job, now_s)) is not None:
+            self._end(job, now_s)
+            return
+        if self._scenario.timeout_s != inf:
+            self._timers.at(now_s + self._scenario.timeout_s, lambda now_s: self._leave(job, now_s))
+        if (found := self._gateway_of(job).dispatcher.submit(job, now_s)) is not None:
             self._start(job, found, now_s)
 
     def _start(self, job: Job, found: Placement | Refusal, now_s: float) -> None:
-        outcome: Outcome = job.owner.outcome
-        outcome.held_s = now_s - job.arrived_s
+        send: _Send = job.owner
+        send.call.outcome.held_s = now_s - job.arrived_s
         if isinstance(found, Refusal):
-            self._end(job)
+            self._retry_or_end(job, now_s)
             return
-        request, engine = outcome.request, self._server_of[found.replica].engine
+        request, engine = send.call.outcome.request, self._server_of[found.replica].engine
         if found.tariff.token_prices is not None:
             self._serve_hosted(found, now_s)
             return
         room_tokens = engine.profile.kv_tokens - request.input_tokens
         if room_tokens <= 0:
             self._gateway_of(job).dispatcher.ended(found, now_s, never_ran=True)
-            self._end(job)
+            self._end(job, now_s)
             return
         # As in vLLM, an answer is cut where the context ends.
         output_tokens = min(request.output_tokens, room_tokens)
-        engine.submit(
-            now_s, engines.Sequence(request.input_tokens, output_tokens, request.block_hashes, found)
+        hashes = request.block_hashes or tuple(
+            islice(self._unshared_hashes, request.input_tokens // BLOCK_TOKENS)
         )
+        send.sequence = engines.Sequence(request.input_tokens, output_tokens, hashes, found)
+        engine.submit(now_s, send.sequence)
 
     def _serve_hosted(self, placement: Placement, now_s: float) -> None:
         """It is taken to use the whole of the request's allowance, and no more."""
-        job, request = placement.job, placement.job.owner.outcome.request
+        job, request = placement.job, placement.job.owner.call.outcome.request
         used = Shape(request.input_tokens, request.output_tokens)
         targets = job.tenant.targets or self._scenario.settings.targets
         first_s = targets.first_token_allowance_s(used.input_tokens)
@@ -195,10 +264,42 @@ class _Simulation:
         dispatcher = self._gateway_of(job).dispatcher
         dispatcher.ended(placement, now_s)
         job.tried += (placement.replica.name,)
+        job.owner.sequence = None
         if placement.ticket.first_token_s is not None:
-            self._end(job)
+            self._retry_or_end(job, now_s)
         elif (found := dispatcher.submit(job, now_s)) is not None:
             self._start(job, found, now_s)
+
+    def _leave(self, job: Job, now_s: float) -> None:
+        send: _Send = job.owner
+        if send.is_over:
+            return
+        dispatcher, outcome = self._gateway_of(job).dispatcher, send.call.outcome
+        outcome.timeouts += 1
+        if send.sequence is None:
+            outcome.held_s = now_s - job.arrived_s
+            dispatcher.withdraw(job, now_s)
+        else:
+            placement: Placement = send.sequence.tag
+            self._server_of[placement.replica].engine.abort(now_s, send.sequence)
+            dispatcher.ended(placement, now_s)
+            outcome.wasted_sends += 1
+        self._retry_or_end(job, now_s)
+
+    def _retry_or_end(self, job: Job, now_s: float) -> None:
+        call: _Call = job.owner.call
+        if call.sends > self._scenario.retries:
+            self._end(job, now_s)
+            return
+
+        def retry(now_s: float) -> None:
+            self._retries_due -= 1
+            self._send(call, now_s)
+
+        job.owner.is_over = True
+        pause_s = min(_FIRST_RETRY_PAUSE_S * 2 ** min(call.sends - 1, 8), _LONGEST_RETRY_PAUSE_S)
+        self._retries_due += 1
+        self._timers.at(now_s + pause_s * self._random.uniform(0.75, 1.0), retry)
 
     def _hear(self, event: engines.Event, now_s: float) -> None:
         sequence = event.sequence
@@ -212,15 +313,17 @@ class _Simulation:
         self._answer(placement, used, sequence.first_token_s - job.arrived_s, now_s - job.arrived_s, now_s)
 
     def _answer(self, placement: Placement, used: Shape, first_s: float, last_s: float, now_s: float) -> None:
+        """The two times are since this send."""
         job = placement.job
         gateway = self._gateway_of(job)
         gateway.dispatcher.ended(placement, now_s, used, cached_is_reported=True)
-        arrival: _Arrival = job.owner
+        send: _Send = job.owner
         opening = job.prefix.hashes[0] if job.prefix else 0
-        gateway.outputs.observe(arrival.output_kind, opening, used.output_tokens)
-        if arrival.is_scored:
-            self._score(arrival.outcome, placement, used, first_s, last_s)
-        self._end(job)
+        gateway.outputs.observe(send.output_kind, opening, used.output_tokens)
+        if send.call.is_scored:
+            earlier_s = job.arrived_s - send.call.first_sent_s
+            self._score(send.call.outcome, placement, used, earlier_s + first_s, earlier_s + last_s)
+        self._end(job, max(now_s, job.arrived_s + last_s))
 
     def _score(
         self, outcome: Outcome, placement: Placement, used: Shape, first_s: float, last_s: float
@@ -229,23 +332,36 @@ class _Simulation:
         outcome.backend = placement.replica.pool_name or placement.replica.name
         outcome.cached_tokens = used.cached_tokens
         outcome.first_token_s, outcome.last_token_s = first_s, last_s
-        outcome.on_time = first_s <= targets.first_token_allowance_s(used.input_tokens) and (
-            last_s <= targets.last_token_allowance_s(used.input_tokens, used.output_tokens)
+        outcome.overdue_s = max(
+            first_s - targets.first_token_allowance_s(used.input_tokens),
+            last_s - targets.last_token_allowance_s(used.input_tokens, used.output_tokens),
+            0.0,
         )
+        outcome.on_time = not outcome.overdue_s
         tariff, true_tariff = placement.tariff, self._server_of[placement.replica].true_tariff
         outcome.fare_nano = tariff.fare_nano(used, tariff.work_ns(used))
         outcome.true_fare_nano = true_tariff.fare_nano(used, true_tariff.work_ns(used))
 
-    def _end(self, job: Job) -> None:
-        arrival: _Arrival = job.owner
-        if arrival.is_scored:
+    def _end(self, job: Job, end_s: float) -> None:
+        call: _Call = job.owner.call
+        job.owner.is_over, outcome = True, call.outcome
+        if call.is_scored:
             self._unfinished -= 1
-            self._late += not arrival.outcome.on_time
+            self._late += not outcome.on_time
+            if outcome.backend is None:
+                targets = job.tenant.targets or self._scenario.settings.targets
+                allowance_s = targets.first_token_allowance_s(outcome.request.input_tokens)
+                outcome.overdue_s = max(end_s - call.first_sent_s - allowance_s, 0.0)
+        if call.next_turns is not None:
+            think_s, request = next(call.next_turns)
+            self._send_turn_at(end_s + max(think_s, _SHORTEST_THINK_S), request, call.next_turns)
 
     def _skip_idle_time(self, arrival_s: float, now_s: float) -> None:
         """Scrapes of an idle fleet say nothing, and a trace may have days of that."""
         is_idle = (
-            arrival_s - now_s > 10.0
+            10.0 < arrival_s - now_s < inf
+            and self._users is None
+            and not self._retries_due
             and not self._wakes_s
             and all(engine.next_event_s == inf for engine in self._servers.engines)
         )

@@ -7,7 +7,6 @@ import msgspec
 
 from loadtest.simulation.scenario import Scenario
 from loadtest.simulation.timers import Timers
-from policies.dispatcher import Dispatcher
 from policies.peers import Report
 from policies.prediction import OutputPredictor
 
@@ -22,7 +21,7 @@ _decode = msgspec.msgpack.Decoder(Report).decode
 class Gateway:
     def __init__(self, number: int, scenario: Scenario) -> None:
         self.number = number
-        self.dispatcher = Dispatcher(scenario.settings, Random(scenario.seed + number))
+        self.dispatcher = scenario.dispatcher(scenario.settings, Random(scenario.seed + number))
         self.dispatcher.peers.gateway_id = f"gateway-{number}"
         self.outputs = OutputPredictor()
         self.ticked_s = -inf  # when its transport last woke and had something to publish

@@ -1,13 +1,16 @@
 """What goes into one simulated run, and what comes out."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from math import inf
+from random import Random
 
 from msgspec import Struct
 
 from loadtest.traces.request import TraceRequest
+from loadtest.traces.sessions import Session
 from policies.classify import RequestClass
+from policies.dispatcher import Dispatcher
 from policies.profile import Profile
 from policies.settings import RoutingSettings, TenantTerms
 from policies.tariff import TokenPrices
@@ -61,6 +64,9 @@ class Scenario:
     headroom: float | None = None  # of that advice
     gateways: int = 1  # each request arrives at one of them, at random
     gateways_share: bool = True  # or each sees the others only in its scrapes
+    timeout_s: float = inf  # a caller leaves if its answer has not ended by then
+    retries: int = 0  # how often a caller sends again after it has left or been refused
+    dispatcher: Callable[[RoutingSettings, Random], Dispatcher] = Dispatcher  # benchmarks bring their own
 
     @property
     def kinds(self) -> tuple[SimulatedBackend, ...]:
@@ -68,8 +74,18 @@ class Scenario:
         return (*self.backends, *(pool.replica for pool in self.pools))
 
 
+@dataclass(frozen=True)
+class Users:
+    """People who play sessions in a closed loop. They join one by one during the first half of the warm-up."""
+
+    sessions: Sequence[Session]
+    count: int
+    warm_up_s: float = 600.0
+    scored_s: float = 3600.0
+
+
 class Outcome(Struct, gc=False):
-    """Times are since the request's arrival. One that was refused has no backend, and is late."""
+    """Times are since the request's first send. One that was never answered has no backend, and is late."""
 
     request: TraceRequest
     request_class: RequestClass = "decode-heavy"
@@ -81,6 +97,10 @@ class Outcome(Struct, gc=False):
     cached_tokens: int = 0
     fare_nano: int = 0  # at the profile that the router had when it sent the request
     true_fare_nano: int = 0  # at the hardware's
+    is_turn: bool = False  # of a user in a closed loop
+    overdue_s: float = 0.0  # how long its caller waited past the allowance
+    timeouts: int = 0  # sends that its caller gave up on
+    wasted_sends: int = 0  # of those, the ones that had reached a backend
 
 
 @dataclass

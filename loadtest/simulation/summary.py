@@ -1,18 +1,20 @@
 """The figures of one trial, as JSON-ready data. A figure with nothing to measure is null."""
 
 from collections.abc import Callable, Iterable, Sequence
-from itertools import accumulate, groupby
+from itertools import accumulate, compress, groupby
 from math import ceil
 from operator import attrgetter
 from typing import Any, get_args
 
 from msgspec.structs import replace
 
-from loadtest.simulation.scenario import Outcome, SimulatedBackend
+from loadtest.simulation.scenario import Outcome, Scenario, SimulatedBackend
 from loadtest.simulation.trial import Trial
 from policies.classify import RequestClass
 from policies.money import divide_rounded, format_usd
-from policies.tariff import NS_PER_HOUR
+from policies.pool import mean_profile
+from policies.profile import Shape
+from policies.tariff import NS_PER_HOUR, Tariff
 
 Summary = dict[str, Any]
 
@@ -38,7 +40,10 @@ def summarize(trial: Trial) -> Summary:
         "spill_at_requests": settings.spill_at_requests if settings.policy == "cheapest-first" else None,
         "speed": significant(trial.speed),
         "requests_per_s": significant(trial.requests_per_s),
+        "users": trial.users,
         "on_time": _on_time_share(outcomes),
+        "on_time_work": on_time_work(outcomes, scenario),
+        "overdue": None if trial.overdue is None else round(trial.overdue, _PLACES),
         "on_time_worst_hour": _worst_hour(outcomes, trial),
         "usd": format_usd(rent_nano),
         "period_s": round(trial.end_s - trial.start_s, _PLACES),
@@ -79,6 +84,16 @@ def summarize(trial: Trial) -> Summary:
             sorted({each.request.tenant for each in outcomes}),
         ),
     }
+
+
+def on_time_work(outcomes: Sequence[Outcome], scenario: Scenario) -> float | None:
+    """A request's weight must not depend on the policy, so it is its work on the mean backend, uncached."""
+    hardware = mean_profile([backend.hardware for backend in scenario.kinds])
+    tariff = Tariff(hardware, scenario.settings.targets.per_token_s)
+    works_ns = [
+        tariff.work_ns(Shape(each.request.input_tokens, each.request.output_tokens)) for each in outcomes
+    ]
+    return _share(sum(compress(works_ns, map(attrgetter("on_time"), outcomes))), sum(works_ns))
 
 
 def significant(rate: float) -> float:

@@ -1,4 +1,4 @@
-"""One run of a trace at one speed: played once, or in a loop to see whether the fleet keeps up."""
+"""One run of a trace at one speed: played once, in a loop, or beside users who play sessions."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
@@ -7,12 +7,13 @@ from math import ceil
 from operator import attrgetter
 
 from loadtest.simulation.fleet import simulate
-from loadtest.simulation.scenario import Run, Scenario
+from loadtest.simulation.scenario import Outcome, Run, Scenario, Users
 from loadtest.traces import TraceRequest, at_speed, looped, period_s, rate_per_s
 
 Progress = Callable[[float], None]  # hears the fraction done
 
 ON_TIME_PERCENT = 95
+MOST_OVERDUE = 0.05  # without this limit, a router could win by parking a few users
 
 _WARM_UP_S = 120.0
 _SCORED_S = 300.0
@@ -29,11 +30,26 @@ class Trial:
     # The scored period, over which rent is counted.
     start_s: float
     end_s: float
+    users: int | None = None
+
+    @property
+    def overdue(self) -> float | None:
+        """The share of users' time that they spent waiting past a turn's allowance."""
+        if not self.users:
+            return None
+        overdue_s = sum(each.overdue_s for each in self.run.outcomes if each.is_turn)
+        return min(overdue_s / (self.users * (self.end_s - self.start_s)), 1.0)
 
     @property
     def holds(self) -> bool:
-        late = sum(not outcome.on_time for outcome in self.run.outcomes)
-        return not self.run.abandoned and late <= _most_late(len(self.run.outcomes))
+        """Users' turns are judged apart from other requests, which may far outnumber them."""
+        outcomes = self.run.outcomes
+        return (
+            not self.run.abandoned
+            and _are_served([each for each in outcomes if each.is_turn])
+            and _are_served([each for each in outcomes if not each.is_turn])
+            and (self.overdue or 0.0) <= MOST_OVERDUE
+        )
 
 
 def run_once(
@@ -72,6 +88,30 @@ def run_looped(
     )
     start_s = arrivals[warm_up].time_s
     return Trial(scenario, speed, speed * rate_per_s(requests), run, start_s, start_s + passes * pass_s)
+
+
+def run_users(
+    scenario: Scenario,
+    users: Users,
+    requests: Sequence[TraceRequest] = (),
+    speed: float = 1.0,
+    progress: Progress | None = None,
+) -> Trial:
+    """Users play their sessions while `requests`, if there are any, loop beside them."""
+    start_s, end_s = users.warm_up_s, users.warm_up_s + users.scored_s
+    arrivals, scored = [], range(0)
+    if requests:
+        arrivals = looped(requests, range(_position_at(requests, (end_s + _FOLLOW_ON_S) * speed) + 1), speed)
+        scored = range(_position_at(requests, start_s * speed), _position_at(requests, end_s * speed))
+    run = simulate(scenario, arrivals, users=users, scored=scored, progress=progress)
+    return Trial(scenario, speed, len(run.outcomes) / users.scored_s, run, start_s, end_s, users.count)
+
+
+def _are_served(outcomes: Sequence[Outcome]) -> bool:
+    """Few are late, and none was refused after a wait. No rate helps one that no backend can take."""
+    late = [each for each in outcomes if not each.on_time]
+    is_any_dropped = any(each.backend is None and each.held_s and not each.timeouts for each in late)
+    return len(late) <= _most_late(len(outcomes)) and not is_any_dropped
 
 
 def _most_late(requests: int) -> int:
