@@ -9,6 +9,7 @@ import typer
 from policies.errors import InputError
 
 _SLOWEST, _FASTEST = 0.001, 1_000_000
+_MOST_USERS = 10_000
 
 
 class Format(StrEnum):
@@ -27,6 +28,12 @@ ConfigOption = Annotated[
 ]
 UrlOption = Annotated[str | None, typer.Option(help="The gateway's address.  [default: from the config]")]
 FormatOption = Annotated[Format, format_option()]
+UsersOption = Annotated[
+    int | None,
+    typer.Option(
+        min=1, max=_MOST_USERS, metavar="N", help="Have N users play a trace of sessions in a closed loop."
+    ),
+]
 
 
 def check_speed(speed: float | None) -> None:

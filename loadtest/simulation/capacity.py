@@ -1,17 +1,17 @@
-"""A fleet's capacity: the highest speed at which 95% of a looping trace is on time.
+"""A fleet's capacity: the highest speed of a looping trace, or the most users, at which 95% are on time.
 
-Runs are dear, so the search starts near the answer, at a share of the fluid bound. It steps away in
-growing strides until one speed holds and another does not, then halves the ratio between them.
+Runs are dear, so a search starts near the answer, at a share of the fluid bound or at a guess. It steps
+away in growing strides until one load holds and another does not, then halves the ratio between them.
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from math import sqrt
 
 from msgspec import structs
 
-from loadtest.simulation.scenario import Scenario
-from loadtest.simulation.trial import Progress, Trial, run_looped
+from loadtest.simulation.scenario import Scenario, Users
+from loadtest.simulation.trial import Progress, Trial, run_looped, run_users
 from loadtest.traces import TraceRequest
 
 _PRECISION = 1.015
@@ -20,6 +20,10 @@ _STRIDES = (1.6, 1.6, 2.5, 6.0, 16.0)  # together, a factor of about 600 either 
 _STRIDES_FROM_NEAR = (1.03, 1.06, 1.25, *_STRIDES)
 _SPILL_THRESHOLDS = (1, 8, 16, 32, 64, 128)
 _USUAL_RUNS = 7
+_USERS_PRECISION = 1.02
+_FIRST_USERS_STRIDE = 1.2
+_LONGEST_USERS_STRIDE = 3.0
+MOST_USERS = 10_000  # this ends the search on a fleet with no limit, such as a hosted API
 
 
 def find_capacity(
@@ -55,6 +59,58 @@ def find_capacity_near(scenario: Scenario, requests: Sequence[TraceRequest], spe
     return trial.speed if trial.holds else 0.0
 
 
+def find_users(
+    scenario: Scenario,
+    users: Users,
+    requests: Sequence[TraceRequest] = (),
+    speed: float = 1.0,
+    progress: Progress | None = None,
+) -> Trial:
+    """The run with the most users that holds, searched from `users.count`, beside `requests` at `speed`.
+
+    It is exact below 100 users, and within 2% above. If no count holds, it is the run of one user, with
+    `users` and the rate set to 0. For `cheapest-first`, its scenario has the best threshold.
+    """
+    first, *rivals = _tunings(scenario)
+    runs = _Runs(progress, _USUAL_RUNS + len(rivals))
+
+    def attempt(tuning: Scenario, count: int) -> Trial:
+        trial = run_users(tuning, replace(users, count=count), requests, speed, runs.report)
+        runs.finished += 1
+        return trial
+
+    def search(trial: Trial) -> Trial:
+        best, most, too_many, stride = trial, 0, MOST_USERS + 1, _FIRST_USERS_STRIDE
+        while True:
+            assert trial.users is not None
+            if trial.holds:
+                best, most = trial, trial.users
+            else:
+                too_many = trial.users
+            if too_many <= _next_users(most):
+                return best if most else replace(trial, users=0, requests_per_s=0.0)
+            if not most:
+                count = too_many / stride
+            else:
+                count = most * stride if too_many > MOST_USERS else sqrt(most * too_many)
+            trial = attempt(trial.scenario, min(max(round(count), most + 1), too_many - 1))
+            stride = min(stride**2, _LONGEST_USERS_STRIDE)
+
+    best = search(attempt(first, min(max(users.count, 1), MOST_USERS)))
+    for rival in rivals:
+        count = _next_users(best.users or 0)
+        if count <= MOST_USERS and (trial := attempt(rival, count)).holds:
+            best = search(trial)
+    if progress is not None:
+        progress(1.0)
+    return best
+
+
+def _next_users(count: int) -> int:
+    """The next count that is worth telling apart from this one."""
+    return max(count + 1, int(count * _USERS_PRECISION))
+
+
 def _tunings(scenario: Scenario) -> list[Scenario]:
     """The lowest threshold comes first: it is seldom far from the best, so most others fail in one run."""
     settings = scenario.settings
@@ -66,14 +122,26 @@ def _tunings(scenario: Scenario) -> list[Scenario]:
     ]
 
 
+@dataclass
+class _Runs:
+    """Turns the progress of each run into that of a search, whose number of runs is only expected."""
+
+    progress: Progress | None
+    expected: int
+    finished: int = 0
+
+    def report(self, share_of_run: float) -> None:
+        if self.progress is not None:
+            runs = self.finished + share_of_run
+            self.progress(runs / max(self.expected, runs + 0.5))
+
+
 class _Search:
     def __init__(
         self, requests: Sequence[TraceRequest], progress: Progress | None, expected_runs: int
     ) -> None:
         self._requests = requests
-        self._progress = progress
-        self._expected_runs = expected_runs
-        self._runs = 0
+        self._runs = _Runs(progress, expected_runs)
 
     def from_guess(self, scenario: Scenario, speed: float, strides: Sequence[float]) -> Trial:
         trial = self.attempt(scenario, speed)
@@ -96,8 +164,8 @@ class _Search:
         return best
 
     def attempt(self, scenario: Scenario, speed: float, give_up: bool = True) -> Trial:
-        trial = run_looped(scenario, self._requests, speed, self._report, give_up=give_up)
-        self._runs += 1
+        trial = run_looped(scenario, self._requests, speed, self._runs.report, give_up=give_up)
+        self._runs.finished += 1
         return trial
 
     def _narrow(self, best: Trial, too_fast: float) -> Trial:
@@ -108,8 +176,3 @@ class _Search:
             else:
                 too_fast = trial.speed
         return best
-
-    def _report(self, share_of_run: float) -> None:
-        if self._progress is not None:
-            runs = self._runs + share_of_run
-            self._progress(runs / max(self._expected_runs, runs + 0.5))

@@ -1,9 +1,11 @@
-"""The formats of trace, each known by its columns."""
+"""The formats of trace, each known by its columns, and the columns that all of them have."""
 
 from dataclasses import dataclass
 from typing import Literal
 
-from backends.tables import Layout
+from backends.tables import Layout, Table
+from gateway.text import without_formula_guards
+from loadtest.traces.request import MAX_TOKENS
 
 
 @dataclass(frozen=True)
@@ -46,3 +48,26 @@ FORMATS = (
 CAPTURE = TraceFormat(
     "a capture", "time", "input_tokens", "output_tokens", "calendar", ("outcome", "streamed", "hash_ids")
 )
+
+SESSIONS = Layout(
+    "a trace of sessions",
+    ("session", "think_s", "input_tokens", "output_tokens", "shared_tokens", "system_tokens", "stop"),
+    ("tenant",),
+)
+
+LAYOUTS = (*(each.layout for each in FORMATS), SESSIONS)
+
+
+def token_counts(table: Table, column: str) -> list[int]:
+    counts = table.integers(column)
+    if counts and not 0 <= min(counts) <= max(counts) <= MAX_TOKENS:
+        row = next(row for row, tokens in enumerate(counts) if not 0 <= tokens <= MAX_TOKENS)
+        raise table.error(row, column, f"is not between 0 and {MAX_TOKENS:,}")
+    return counts
+
+
+def tenants(table: Table) -> list[str]:
+    """A row that names no tenant belongs to one that is named after the file."""
+    written = table.texts("tenant")
+    names = {each: without_formula_guards(each) or table.path.stem for each in set(written)}
+    return [names[each] for each in written]

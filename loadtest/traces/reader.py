@@ -11,12 +11,12 @@ import msgspec
 
 from backends.tables import Table, read_table
 from gateway.ledger.facts import Outcome
-from gateway.text import without_formula_guards
 from loadtest.notes import Note
 from loadtest.traces.captures import checked_segments, in_order_of_time, is_capture
 from loadtest.traces.clock import spread_over_ticks
-from loadtest.traces.formats import CAPTURE, FORMATS, TraceFormat
-from loadtest.traces.request import BLOCK_TOKENS, MAX_TOKENS, OUTCOMES_WITH_A_SIZE, TraceRequest
+from loadtest.traces.formats import CAPTURE, FORMATS, LAYOUTS, SESSIONS, TraceFormat, tenants, token_counts
+from loadtest.traces.request import BLOCK_TOKENS, OUTCOMES_WITH_A_SIZE, TraceRequest
+from loadtest.traces.sessions import Session, sessions_in
 from policies.errors import InputError
 
 _MAX_SPAN_DAYS = 366
@@ -25,14 +25,35 @@ _ID_TYPES = frozenset({int, str})
 
 def read_traces(paths: Iterable[Path | str], note: Note = lambda _: None) -> list[TraceRequest]:
     """All the files' requests in order of time, each file starting at zero. `note` hears what is left out."""
+    return _read(paths, note, takes_sessions=False)[0]
+
+
+def read_traces_and_sessions(
+    paths: Iterable[Path | str], note: Note = lambda _: None
+) -> tuple[list[TraceRequest], list[Session]]:
+    """Files of both kinds, in any order. Each is read only once, as it may be a pipe."""
+    return _read(paths, note, takes_sessions=True)
+
+
+def _read(
+    paths: Iterable[Path | str], note: Note, takes_sessions: bool
+) -> tuple[list[TraceRequest], list[Session]]:
     formats = {each.layout: each for each in (*FORMATS, CAPTURE)}
     unused_hashes = count()
     requests: list[TraceRequest] = []
-    layouts = [each.layout for each in FORMATS]
+    sessions: list[Session] = []
     for path in map(Path, paths):
-        table = _capture_table(path, note) if is_capture(path) else read_table(path, layouts)
-        requests += _requests_in(table, formats[table.layout], unused_hashes.__next__, note)
-    return sorted(requests, key=attrgetter("time_s"))
+        table = _capture_table(path, note) if is_capture(path) else read_table(path, LAYOUTS)
+        if table.layout != SESSIONS:
+            requests += _requests_in(table, formats[table.layout], unused_hashes.__next__, note)
+        elif takes_sessions:
+            sessions += sessions_in(table, note)
+        else:
+            raise InputError(
+                f"{path}: this is a trace of sessions, which has no arrival times; "
+                "give it to `simulate`, `plan` or `replay` with --users N"
+            )
+    return sorted(requests, key=attrgetter("time_s")), sessions
 
 
 def _capture_table(path: Path, note: Note) -> Table:
@@ -57,31 +78,23 @@ def _requests_in(
     sized = {each for each in set(outcomes) if each.casefold() in OUTCOMES_WITH_A_SIZE}
     failed = table.keep_rows([each in sized for each in outcomes])
     if form.no_output_means_failed:
-        failed += table.keep_rows([tokens > 0 for tokens in _token_counts(table, form.output_tokens)])
+        failed += table.keep_rows([tokens > 0 for tokens in token_counts(table, form.output_tokens)])
     if not table.lines:
         raise InputError(f"{table.path}:1: the trace has no requests{' but failed ones' if failed else ''}")
     if failed:
         note(f"{table.path}: left out {failed:,} request(s) that failed or were refused")
-    inputs = [tokens or 1 for tokens in _token_counts(table, form.input_tokens)]
+    inputs = [tokens or 1 for tokens in token_counts(table, form.input_tokens)]
     return list(
         map(
             TraceRequest,
             _arrivals_s(table, form),
             inputs,
-            _token_counts(table, form.output_tokens),
-            _tenants(table),
+            token_counts(table, form.output_tokens),
+            tenants(table),
             _block_hashes(table, inputs, new_hash, note),
             table.booleans("streamed", if_blank=True),
         )
     )
-
-
-def _token_counts(table: Table, column: str) -> list[int]:
-    counts = table.integers(column)
-    if counts and not 0 <= min(counts) <= max(counts) <= MAX_TOKENS:
-        row = next(row for row, tokens in enumerate(counts) if not 0 <= tokens <= MAX_TOKENS)
-        raise table.error(row, column, f"is not between 0 and {MAX_TOKENS:,}")
-    return counts
 
 
 def _arrivals_s(table: Table, form: TraceFormat) -> list[float]:
@@ -98,12 +111,6 @@ def _arrivals_s(table: Table, form: TraceFormat) -> list[float]:
         cause = f"is over {_MAX_SPAN_DAYS} days after the time on line {table.lines[times_s.index(0)]}"
         raise table.error(times_s.index(last_s), form.time, f"{cause}; check both, and their unit")
     return spread_over_ticks(times_s, from_calendar=form.clock == "calendar")
-
-
-def _tenants(table: Table) -> list[str]:
-    written = table.texts("tenant")
-    names = {each: without_formula_guards(each) or table.path.stem for each in set(written)}
-    return [names[each] for each in written]
 
 
 def _block_hashes(

@@ -1,12 +1,25 @@
 """Traces of sessions, and the turns that one user sends when playing them in a closed loop."""
 
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import count, islice
+from pathlib import Path
 from random import Random
 
 from msgspec import Struct
 
+from backends.tables import Table, read_table
+from backends.tables.layout import nearest_layout
+from backends.tables.text import as_text, opened
+from loadtest.notes import Note
+from loadtest.traces.formats import LAYOUTS, SESSIONS, tenants, token_counts
 from loadtest.traces.request import BLOCK_TOKENS, TraceRequest
+from policies.errors import InputError
+
+_OPENING_CHARS = 2**16
+_BETWEEN_HEADINGS = re.compile(r"[,;\t|:\n]")
+_LONGEST_THINK_S = 86_400
+_CALLS_TOOL = {"tool": True, "end": False}
 
 # Block hashes start here, far above those that the trace reader gives out.
 _FIRST_HASH = 1 << 48
@@ -25,6 +38,71 @@ class Turn(Struct, frozen=True, gc=False):
 class Session(Struct, frozen=True):
     tenant: str
     turns: tuple[Turn, ...]
+
+
+def is_session_trace(path: Path) -> bool:
+    """Judged by the columns that its opening names. A pipe is not read, as that would use it up."""
+    if not path.is_file():
+        return False
+    with opened(path) as file, as_text(file) as text:
+        headings = set(_BETWEEN_HEADINGS.split(text.read(_OPENING_CHARS)))
+    layout, columns_found = nearest_layout(list(headings), LAYOUTS)
+    return layout == SESSIONS and 2 * columns_found > len(SESSIONS.required)
+
+
+def read_sessions(paths: Iterable[Path | str], note: Note = lambda _: None) -> list[Session]:
+    """All the files' sessions. `note` hears of values that were corrected."""
+    return [session for path in paths for session in sessions_in(read_table(Path(path), [SESSIONS]), note)]
+
+
+def sessions_in(table: Table, note: Note) -> list[Session]:
+    """A session's turns are in the order of their rows, and other sessions' rows may lie between them."""
+    if not table.lines:
+        raise InputError(f"{table.path}:1: the trace has no turns")
+    names = table.texts("session")
+    if "" in names:
+        raise table.error(names.index(""), "session", "")
+    inputs = [tokens or 1 for tokens in token_counts(table, "input_tokens")]
+    turns = map(
+        Turn,
+        _think_times_s(table),
+        inputs,
+        token_counts(table, "output_tokens"),
+        _prefix_tokens(table, "shared_tokens", inputs, note),
+        _prefix_tokens(table, "system_tokens", inputs, note),
+        _tool_calls(table),
+    )
+    by_session: dict[tuple[str, str], list[Turn]] = {}
+    for tenant, name, turn in zip(tenants(table), names, turns, strict=True):
+        by_session.setdefault((tenant, name), []).append(turn)
+    return [Session(tenant, tuple(turns)) for (tenant, _), turns in by_session.items()]
+
+
+def _think_times_s(table: Table) -> list[float]:
+    times_s = table.decimals("think_s")
+    for row, time_s in enumerate(times_s):
+        if not 0 <= time_s <= _LONGEST_THINK_S:
+            raise table.error(row, "think_s", f"is not between 0 and {_LONGEST_THINK_S:,} seconds")
+    return list(map(float, times_s))
+
+
+def _prefix_tokens(table: Table, column: str, inputs: Sequence[int], note: Note) -> list[int]:
+    counts = token_counts(table, column)
+    overlong = [line for line, tokens, most in zip(table.lines, counts, inputs, strict=True) if tokens > most]
+    if overlong:
+        note(
+            f"{table.path}:{overlong[0]}: {len(overlong):,} turn(s) have more {column} than input_tokens; "
+            "their whole prompts are taken as shared"
+        )
+    return list(map(min, counts, inputs))
+
+
+def _tool_calls(table: Table) -> list[bool]:
+    stops = [each.casefold() for each in table.texts("stop")]
+    for stop in dict.fromkeys(stops):
+        if stop not in _CALLS_TOOL:
+            raise table.error(stops.index(stop), "stop", "is neither tool nor end")
+    return [_CALLS_TOOL[stop] for stop in stops]
 
 
 def user_turns(sessions: Sequence[Session], user: int, seed: int = 0) -> Iterator[tuple[float, TraceRequest]]:
