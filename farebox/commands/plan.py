@@ -7,7 +7,7 @@ import typer
 
 from farebox import output
 from farebox.ledger_options import MonthOption, SinceOption, UntilOption, ZoneOption
-from farebox.options import ConfigOption, Format, FormatOption
+from farebox.options import ConfigOption, Format, FormatOption, UsersOption
 from farebox.price_options import PrecisionOption, PriceOption, PricesOption, TargetOption, TierOption
 from farebox.progress import note, progress_display
 
@@ -22,6 +22,7 @@ def plan(
         typer.Argument(metavar="TRACE", help="Trace files.  [default: the ledger's traffic]"),
     ] = None,
     speed: Annotated[float, _option("X", "Plan for traffic this many times faster.")] = 1.0,
+    users: UsersOption = None,
     month: MonthOption = None,
     since: SinceOption = None,
     until: UntilOption = None,
@@ -71,6 +72,8 @@ def plan(
     question = Question(
         config=config,
         traces=traces or [],
+        speed=speed,
+        users=users,
         period={"month": month, "since": since, "until": until, "tz": tz},
         served_model=served_model,
         model=model,
@@ -90,9 +93,9 @@ def plan(
         on_time=flags.share("--on-time", on_time, least=LEAST_ON_TIME),
         margin=flags.share("--margin", margin),
     )
-    problem, requests = read_question(question, note)
+    problem, load = read_question(question, note)
     with progress_display() as progress_of:
-        report = plan_report(make_plan(problem, requests, speed, progress_of("planning")), migration_nano)
+        report = plan_report(make_plan(problem, load, speed, progress_of("planning")), migration_nano)
     if output_format is Format.json:
         output.print_json(report)
     elif output_format is Format.csv:

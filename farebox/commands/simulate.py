@@ -1,22 +1,25 @@
 """`farebox simulate`."""
 
+from math import inf
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from farebox import output
-from farebox.options import ConfigOption, check_speed
+from farebox.options import ConfigOption, UsersOption, check_speed
 from farebox.pages import FormatOrPage, FormatOrPageOption, HtmlOption, check_page_path, give_page
 from farebox.progress import note, progress_display
 from policies.errors import InputError
 
 _MOST_GATEWAYS = 64
+_MOST_RETRIES = 100
 
 
 def simulate(
     traces: Annotated[
-        list[Path], typer.Argument(metavar="TRACE", help="Trace files, merged from their own starts.")
+        list[Path],
+        typer.Argument(metavar="TRACE", help="Traces of requests or of sessions. Several are merged."),
     ],
     policy: Annotated[
         list[str] | None,
@@ -25,9 +28,24 @@ def simulate(
     speed: Annotated[
         float | None, typer.Option(metavar="X", help="Play the trace this many times faster.  [default: 1]")
     ] = None,
+    users: UsersOption = None,
     find_capacity: Annotated[
-        bool, typer.Option("--find-capacity", help="Find the highest speed at which 95% are on time.")
+        bool,
+        typer.Option("--find-capacity", help="Find the highest speed, or the most users, with 95% on time."),
     ] = False,
+    timeout: Annotated[
+        str | None,
+        typer.Option(metavar="DURATION", help="Have callers leave if an answer has not ended by then."),
+    ] = None,
+    retries: Annotated[
+        int,
+        typer.Option(
+            min=0,
+            max=_MOST_RETRIES,
+            metavar="N",
+            help="How often callers retry after a timeout or a refusal.",
+        ),
+    ] = 0,
     scale: Annotated[
         bool, typer.Option("--scale", help="Have the config's pools follow the gateway's scaling advice.")
     ] = False,
@@ -47,23 +65,53 @@ def simulate(
 ) -> None:
     """Run traces over a simulation of the config's backends, under one policy or several."""
     from gateway.config.offline import load_offline_config
+    from loadtest.options import seconds
     from loadtest.simulation.configured import scenario_from_config
-    from loadtest.simulation.study import compare_policies, policies_named
+    from loadtest.simulation.study import compare_on_sessions, compare_policies, policies_named
     from loadtest.simulation.wording import result_lines
-    from loadtest.traces import read_traces
+    from loadtest.traces.reader import read_traces_and_sessions
+    from loadtest.traces.sessions import check_users
 
     _check_options(speed, find_capacity, scale, gateways, jitter)
+    timeout_s = seconds("--timeout", timeout) or inf
     check_page_path(html, traces, "traces")
     policies = policies_named(policy or [])
     fleet = load_offline_config(config)
     scenario = scenario_from_config(
-        fleet, scale=scale, gateways=gateways, pad_tpus=pad_tpus, jitter=jitter, seed=seed, note=note
+        fleet,
+        scale=scale,
+        gateways=gateways,
+        pad_tpus=pad_tpus,
+        jitter=jitter,
+        seed=seed,
+        timeout_s=timeout_s,
+        retries=retries,
+        note=note,
     )
-    requests = read_traces(traces, note)
-    with progress_display() as progress_of:
-        report, trials = compare_policies(
-            scenario, requests, policies, None if find_capacity else speed or 1.0, progress_of
+    requests, sessions = read_traces_and_sessions(traces, note)
+    check_users(users, speed, has_sessions=bool(sessions), has_requests=bool(requests))
+    if sessions and users is None and not find_capacity:
+        raise InputError(
+            "a trace of sessions is played by users; add --users N, or --find-capacity to search N"
         )
+    if speed is not None and find_capacity and not sessions:
+        raise InputError("--speed and --find-capacity cannot be combined; keep one")
+    with progress_display() as progress_of:
+        if sessions:
+            report, trials = compare_on_sessions(
+                scenario,
+                sessions,
+                users,
+                requests,
+                policies,
+                speed or 1.0,
+                progress_of,
+                at_capacity=find_capacity,
+            )
+        else:
+            report, trials = compare_policies(
+                scenario, requests, policies, None if find_capacity else speed or 1.0, progress_of
+            )
 
     def page() -> str:
         from loadtest.simulation.report_page import report_page
@@ -93,8 +141,6 @@ def _check_options(
 ) -> None:
     if scale and find_capacity:
         raise InputError("--scale and --find-capacity cannot be combined: capacity is that of a fixed fleet")
-    if speed is not None and find_capacity:
-        raise InputError("--speed and --find-capacity cannot be combined; keep one")
     check_speed(speed)
     if not 1 <= gateways <= _MOST_GATEWAYS:
         raise InputError(f"--gateways: must be between 1 and {_MOST_GATEWAYS}")

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from loadtest.planning.pressure import Pressures, busiest, extended
-from loadtest.planning.problem import Fleet
+from loadtest.planning.problem import Candidate, Fleet
 from loadtest.planning.stretch import Stretch, Stretches
 from loadtest.planning.traffic import HOUR_S, Traffic
 from loadtest.planning.workers import Result, Runner
@@ -43,6 +43,7 @@ class Verdict(NamedTuple):
     simulated: int  # different requests of the trace
     stretches_s: list[tuple[float, float]]
     stand_in_replicas: int
+    overdue: float | None = None  # of users in a closed loop
 
     @property
     def bill_nano_per_hour(self) -> int:
@@ -58,6 +59,10 @@ class Checker:
         self._least_nano_per_hour = least_nano_per_hour
         self._trials: dict[Fleet, Trial] = {}
         self._verdicts: dict[Fleet, Verdict] = {}
+
+    def suggested_replicas(self, candidate: Candidate) -> float:
+        """For all of the traffic, without the margin and before anything is simulated."""
+        return self.pressures.on(candidate).replicas
 
     def could_hold(self, fleet: Fleet) -> bool:
         """If it were large enough."""
@@ -75,13 +80,15 @@ class Checker:
         return self._verdicts[fleet]
 
     def _try(self, fleet: Fleet) -> Trial:
-        traffic = self.traffic
         is_below_bound = not fleet.overflows and fleet.rent_nano_per_hour < self._least_nano_per_hour
         if is_below_bound or not self.could_hold(fleet):
             return Trial(False, 0)
         if not fleet.members:
             return Trial(True, 0)
-        pressure = self.pressures.on_fleet(fleet)
+        return self._simulate_with_margin(fleet)
+
+    def _simulate_with_margin(self, fleet: Fleet) -> Trial:
+        traffic, pressure = self.traffic, self.pressures.on_fleet(fleet)
         (stretch,) = self._sample(fleet, pressure, [TRIAL_REQUESTS], 1 + traffic.problem.margin)
         (result,) = self._run([stretch.task._replace(give_up_after_late=self._most_late(stretch))])
         if result.abandoned:

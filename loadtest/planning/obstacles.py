@@ -67,6 +67,8 @@ def shortfall_error(problem: Problem, largest: Verdict | None) -> InputError:
     if largest is None:
         return InputError(f"{start}; add a faster candidate, or try {looser}")
     found = f"{describe_counts(largest.fleet.counts)} had {percent(largest.worst_hour)} in its worst hour"
+    if largest.overdue is not None:
+        found += f", and {largest.overdue:.1%} of users' time overdue"
     if largest.holds:
         return InputError(f"{start} and the margin; {found} without it, so use --margin 0")
     lower = floor(largest.worst_hour * 98)

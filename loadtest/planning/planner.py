@@ -1,4 +1,4 @@
-"""From a problem and a trace to a plan, with the fleets that it is compared with."""
+"""From a problem and its traffic to a plan, with the fleets that it is compared with."""
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
@@ -14,7 +14,9 @@ from loadtest.planning.program import Flows, busiest_hours, steady_floor_nano_pe
 from loadtest.planning.search import Search
 from loadtest.planning.shortlist import shortlist
 from loadtest.planning.traffic import Traffic
+from loadtest.planning.users import UserChecker, UserTraffic
 from loadtest.planning.workers import runner_for
+from loadtest.simulation.scenario import Users
 from loadtest.traces import TraceRequest
 from policies.errors import InputError
 
@@ -40,17 +42,19 @@ class Plan:
 
 def make_plan(
     problem: Problem,
-    requests: Sequence[TraceRequest],
+    load: Sequence[TraceRequest] | Users,
     speed: float = 1.0,
     progress: Callable[[float], None] = lambda _: None,
 ) -> Plan:
-    traffic = Traffic(requests, speed, problem)
+    """For a trace at `speed`, or for users in a closed loop."""
+    has_users = isinstance(load, Users)
+    traffic = UserTraffic(load, problem) if isinstance(load, Users) else Traffic(load, speed, problem)
     candidates = shortlist(traffic)
     if traffic.are_too_many(traffic.hopeless(Fleet.of((each, 1) for each in candidates))):
         obstacles.check_reach(traffic, problem.candidates)
     hours = busiest_hours(traffic, candidates)
     flows = Flows(traffic, candidates, hours)
-    if min(flows.replicas.values()) > MAX_REPLICAS / 2:
+    if not has_users and min(flows.replicas.values()) > MAX_REPLICAS / 2:
         raise InputError(
             f"{traffic.peak_per_s:,.0f} requests a second would take over {MAX_REPLICAS // 2:,} replicas; "
             "check the unit of the trace's times, or lower --speed"
@@ -59,8 +63,8 @@ def make_plan(
     progress(0.1)
     threads = ThreadPoolExecutor(4)
     try:
-        with runner_for(len(requests)) as run:
-            checker = Checker(traffic, run, bound_nano)
+        with runner_for(TRIAL_REQUESTS if has_users else len(traffic)) as run:
+            checker = (UserChecker if has_users else Checker)(traffic, run, bound_nano)
             today = threads.submit(checker.verdict, problem.today) if problem.today else None
             search, by_family = _search(checker, flows, threads, progress)
             rented = search.confirmed()
@@ -84,7 +88,8 @@ def make_plan(
     # Charges per token are estimated from a sample, so they could fall a little short of their bound.
     bound_nano = min(bound_nano, chosen.bill_nano_per_hour) if chosen.fleet.overflows else bound_nano
     is_a_choice = problem.today is not None and search.is_allowed(problem.today)
-    floor_nano = steady_floor_nano_per_hour(flows)
+    # The floor takes no account of caches, which decide what users cost.
+    floor_nano = None if has_users else steady_floor_nano_per_hour(flows)
     if floor_nano is not None and not bound_nano <= floor_nano <= chosen.bill_nano_per_hour:
         floor_nano = None
     return Plan(
@@ -140,7 +145,8 @@ def _why_not(search: Search, checker: Checker) -> InputError:
     problem = traffic.problem
     obstacles.check_reach(traffic, problem.candidates)
     if problem.quotas:
-        unlimited = make_plan(replace(problem, quotas=(), today=None), traffic.requests, traffic.speed)
+        load = traffic.users if isinstance(traffic, UserTraffic) else traffic.requests
+        unlimited = make_plan(replace(problem, quotas=(), today=None), load, traffic.speed)
         if not problem.is_within_quotas(unlimited.chosen.fleet):
             return obstacles.quota_error(problem, unlimited.chosen.fleet)
     largest = max(search.tried, key=lambda fleet: fleet.rent_nano_per_hour, default=None)

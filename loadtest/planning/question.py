@@ -18,8 +18,12 @@ from loadtest.planning import limits
 from loadtest.planning.configured import Configured, from_config, listed_models, read_learned
 from loadtest.planning.offers import Served, Terms, as_serving, from_catalog, repriced
 from loadtest.planning.problem import Candidate, Fleet, Problem, Quota
+from loadtest.planning.users import turns_as_requests
 from loadtest.prices import HOW_TO_PRICE, ChipPrice, read_prices
-from loadtest.traces import TraceRequest, read_traces
+from loadtest.simulation.scenario import Users
+from loadtest.traces import TraceRequest
+from loadtest.traces.reader import read_traces_and_sessions
+from loadtest.traces.sessions import check_users
 from policies.errors import InputError
 from policies.settings import RoutingSettings
 
@@ -28,6 +32,8 @@ from policies.settings import RoutingSettings
 class Question:
     config: Path | None
     traces: Sequence[Path]
+    speed: float
+    users: int | None
     period: dict[str, str | None]  # as `parse_period` takes it
     served_model: str | None
     model: str | None
@@ -44,7 +50,7 @@ class Question:
     margin: float
 
 
-def read_question(question: Question, note: Note) -> tuple[Problem, list[TraceRequest]]:
+def read_question(question: Question, note: Note) -> tuple[Problem, list[TraceRequest] | Users]:
     """What is quick to check comes before the traffic, which may be slow to read."""
     prices = read_prices(question.price_files, question.prices, note, question.tiers)
     _check_options(question, prices)
@@ -53,12 +59,13 @@ def read_question(question: Question, note: Note) -> tuple[Problem, list[TraceRe
         config = config.model_copy(update={"targets": config.targets.model_copy(update=question.targets_s)})
     served_model = question.served_model
     elsewhere: set[str] = set()
+    users = None
     if question.traces:
         if config and served_model is None and (several := listed_models(config)):
             raise InputError(
                 f"the backends serve different models; choose with --served-model {_or(several)}"
             )
-        requests = read_traces(question.traces, note)
+        requests, users = _read_traces(question, note)
     else:
         served_model, requests, elsewhere = _ledger_traffic(question, bool(prices), note)
     own = Configured([], {}, [], [])
@@ -68,7 +75,23 @@ def read_question(question: Question, note: Note) -> tuple[Problem, list[TraceRe
     served = _served(*model, requests, note) if model else None
     allowed = {tenant for each in own.hosted for tenant in each.tenants}
     overflows = bool(allowed) and any(each.tenant in allowed for each in requests)
-    return _problem(question, config, own, prices, served, overflows, note), requests
+    return _problem(question, config, own, prices, served, overflows, note), users or requests
+
+
+def _read_traces(question: Question, note: Note) -> tuple[list[TraceRequest], Users | None]:
+    """For a trace of sessions, the requests are its turns."""
+    requests, sessions = read_traces_and_sessions(question.traces, note)
+    check_users(question.users, question.speed, has_sessions=bool(sessions), has_requests=bool(requests))
+    if not sessions:
+        return requests, None
+    if requests:
+        raise InputError(
+            "a plan is for traces of sessions or of requests, not both; "
+            "plan each, and check one fleet for both with `farebox simulate`"
+        )
+    if question.users is None:
+        raise InputError("a trace of sessions is played by users; say how many with --users N")
+    return turns_as_requests(sessions), Users(sessions, question.users)
 
 
 def _problem(
@@ -118,6 +141,8 @@ def _at_prices(
 
 
 def _check_options(question: Question, prices: Sequence[ChipPrice]) -> None:
+    if not question.traces:
+        check_users(question.users, question.speed, has_sessions=False, has_requests=True)
     if question.model and question.traces and not prices:
         raise InputError(f"--model needs the price of some hardware; {HOW_TO_PRICE}")
     if question.precision and not (question.model and prices):

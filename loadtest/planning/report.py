@@ -9,6 +9,8 @@ from backends.catalog.hardware import Family
 from loadtest.planning.checker import Verdict
 from loadtest.planning.planner import Plan
 from loadtest.planning.problem import HOURS_A_MONTH, Candidate
+from loadtest.planning.traffic import Traffic
+from loadtest.planning.users import UserTraffic
 from policies.money import format_usd
 
 Data = dict[str, Any]
@@ -30,6 +32,7 @@ def plan_report(plan: Plan, migration_nano: int | None = None) -> Data:
         **chosen,
         "replicas": unused | chosen["replicas"],
         "simulated": True,
+        "users": traffic.users.count if isinstance(traffic, UserTraffic) else None,
         "today": plan.today and _fleet(plan.today) | {"within_limits": plan.today_is_a_choice},
         "all_tpu": _of_family(plan, "tpu"),
         "all_gpu": _of_family(plan, "gpu"),
@@ -40,13 +43,7 @@ def plan_report(plan: Plan, migration_nano: int | None = None) -> Data:
         "break_even_months": months,
         "overflow": _overflow(plan),
         "targets": asdict(problem.settings.targets) | {"on_time": problem.on_time, "margin": problem.margin},
-        "trace": {
-            "requests": len(traffic),
-            "speed": traffic.speed,
-            "period_s": round(traffic.period_s, 3),
-            "hours": len(traffic.hours),
-            "peak_requests_per_s": round(traffic.peak_per_s, 6),
-        },
+        "trace": _trace(traffic),
         "check": {
             "requests": plan.chosen.simulated,
             "stretches_s": [[round(start, 3), round(end, 3)] for start, end in plan.chosen.stretches_s],
@@ -68,6 +65,7 @@ def fleet_lines(report: Data) -> list[Data]:
         "on_time",
         "on_time_worst_hour",
         "holds",
+        "overdue",
     )
     return [
         {
@@ -78,6 +76,18 @@ def fleet_lines(report: Data) -> list[Data]:
         for name, fleet in fleets.items()
         if fleet
     ]
+
+
+def _trace(traffic: Traffic) -> Data:
+    """Sessions have no times of their own, and their turns count as the requests."""
+    has_users = isinstance(traffic, UserTraffic)
+    return {
+        "requests": len(traffic),
+        "speed": traffic.speed,
+        "period_s": None if has_users else round(traffic.period_s, 3),
+        "hours": len(traffic.hours),
+        "peak_requests_per_s": None if has_users else round(traffic.peak_per_s, 6),
+    }
 
 
 def _saving_nano_per_hour(plan: Plan) -> int:
@@ -100,6 +110,7 @@ def _fleet(verdict: Verdict) -> Data:
         "overflows": verdict.fleet.overflows,
         "on_time": round(verdict.on_time, 6),
         "on_time_worst_hour": round(verdict.worst_hour, 6),
+        "overdue": None if verdict.overdue is None else round(verdict.overdue, 6),
         "holds": verdict.holds,
         "requests_beyond_it": verdict.hopeless,
     }

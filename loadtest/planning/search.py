@@ -135,7 +135,7 @@ class Search:
         return min(max(guess, fails * 1.03, 0.05), holds)
 
     def _suggested(self, candidate: Candidate) -> float:
-        return self._checker.pressures.on(candidate).replicas * (1 + self._problem.margin)
+        return self._checker.suggested_replicas(candidate) * (1 + self._problem.margin)
 
     def _failed(self) -> list[Fleet]:
         failed = [fleet for fleet, holds in self.tried.items() if not holds]

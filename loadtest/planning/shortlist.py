@@ -16,7 +16,7 @@ _USUAL_HEADROOM = 1.3
 def shortlist(traffic: Traffic) -> list[Candidate]:
     problem = traffic.problem
     kept = _not_outbid(problem)
-    sample = Traffic(traffic.requests[:: ceil(len(traffic) / _SAMPLE_REQUESTS)], traffic.speed, problem)
+    sample = traffic.sample(_SAMPLE_REQUESTS)
     in_use = dict(problem.today.members) if problem.today else {}
     chosen = {each for each in problem.candidates if each.min_replicas or each in in_use}
     # Tenants that are pinned need theirs, whatever the others cost.
@@ -52,7 +52,7 @@ def _is_limited(candidate: Candidate, problem: Problem) -> bool:
 def _promising(candidates: Sequence[Candidate], sample: Traffic, peak_per_s: float) -> list[Candidate]:
     problem = sample.problem
     reach = {each: float(sample.able(each).mean()) for each in candidates}
-    replicas = {c: float(sample.work_s(c.profile).mean()) * peak_per_s * _USUAL_HEADROOM for c in candidates}
+    replicas = {c: sample.mean_work_s(c.profile) * peak_per_s * _USUAL_HEADROOM for c in candidates}
 
     def bill_alone(each: Candidate) -> float:
         count = min(max(1, ceil(replicas[each])), MAX_REPLICAS)

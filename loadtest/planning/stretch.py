@@ -14,7 +14,7 @@ from scipy.special import bdtr
 
 from backends.catalog.priors import prior_for
 from loadtest.planning.pressure import Pressures
-from loadtest.planning.problem import Candidate, Fleet
+from loadtest.planning.problem import Candidate, Fleet, Problem
 from loadtest.planning.traffic import HOUR_S, Traffic
 from loadtest.planning.workers import Task
 from loadtest.simulation.bound import Floats
@@ -79,34 +79,12 @@ class Stretches:
         indexes = parts[1] % len(traffic)
         from_s, until_s = arrivals[counted[0]].time_s, arrivals[counted[-1]].time_s
         peak_s = None if peak is None else arrivals[counted[int(peak[indexes].argmax())]].time_s
-        backends = [
-            SimulatedBackend(f"{kind}/{n}", each.rent_nano_per_hour, each.profile, each.profile, outages=down)
-            for kind, (each, count) in enumerate(fleet.members)
-            for n, down in enumerate(_outages(each, count, from_s, until_s, peak_s))
-        ]
         # No one else sends to these replicas, so scrapes tell little, and would take most of a quiet run.
         scrape_s = min(
-            max(0.5, arrivals[-1].time_s * len(backends) / len(arrivals)), _LONGEST_SCRAPE_INTERVAL_S
+            max(0.5, arrivals[-1].time_s * fleet.replicas / len(arrivals)), _LONGEST_SCRAPE_INTERVAL_S
         )
-        return Stretch(
-            Task(self._scenario(fleet, backends, scrape_s), arrivals, counted, None), indexes, scored
-        )
-
-    def _scenario(self, fleet: Fleet, backends: list[SimulatedBackend], scrape_s: float) -> Scenario:
-        problem, generic = self._traffic.problem, prior_for(None).profile
-        barred = [each.barred_tenants for each, count in fleet.members for _ in range(count)]
-        for number, hosted in enumerate(problem.hosted if fleet.overflows else ()):
-            backends.append(SimulatedBackend(str(number), 0, generic, generic, token_prices=hosted.prices))
-            barred.append(frozenset(problem.tenants) - hosted.tenants)
-        tenants = dict(problem.tenants)
-        for name, terms in tenants.items():
-            if terms.pinned_to is not None:
-                usable = (
-                    each.name for each, names in zip(backends, barred, strict=True) if name not in names
-                )
-                tenants[name] = replace(terms, pinned_to=frozenset(usable))
-        # The router learns the profiles within a minute or so, and a plan is for the months after.
-        return Scenario(tuple(backends), replace(problem.settings, learn=False), tenants, scrape_s)
+        scenario = scenario_for(traffic.problem, fleet, from_s, until_s, peak_s, scrape_s)
+        return Stretch(Task(scenario, arrivals, counted, None), indexes, scored)
 
     def _requests_per_s(self, fleet: Fleet) -> float:
         return sum(self._pressures.on(each).requests_per_s * count for each, count in fleet.members)
@@ -116,6 +94,29 @@ class Stretches:
         passes, index = divmod(position, len(traffic))
         more, time_s = divmod(traffic.times_s[index] + offset_s, traffic.period_s)
         return (passes + int(more)) * len(traffic) + int(np.searchsorted(traffic.times_s, time_s))
+
+
+def scenario_for(
+    problem: Problem, fleet: Fleet, from_s: float, until_s: float, peak_s: float | None, scrape_s: float
+) -> Scenario:
+    """Replicas are preempted between `from_s` and `until_s`, and as many as is likely at `peak_s`."""
+    backends = [
+        SimulatedBackend(f"{kind}/{n}", each.rent_nano_per_hour, each.profile, each.profile, outages=down)
+        for kind, (each, count) in enumerate(fleet.members)
+        for n, down in enumerate(_outages(each, count, from_s, until_s, peak_s))
+    ]
+    generic = prior_for(None).profile
+    barred = [each.barred_tenants for each, count in fleet.members for _ in range(count)]
+    for number, hosted in enumerate(problem.hosted if fleet.overflows else ()):
+        backends.append(SimulatedBackend(str(number), 0, generic, generic, token_prices=hosted.prices))
+        barred.append(frozenset(problem.tenants) - hosted.tenants)
+    tenants = dict(problem.tenants)
+    for name, terms in tenants.items():
+        if terms.pinned_to is not None:
+            usable = (each.name for each, names in zip(backends, barred, strict=True) if name not in names)
+            tenants[name] = replace(terms, pinned_to=frozenset(usable))
+    # The router learns the profiles within a minute or so, and a plan is for the months after.
+    return Scenario(tuple(backends), replace(problem.settings, learn=False), tenants, scrape_s)
 
 
 def most_down_at_once(candidate: Candidate, replicas: int) -> int:

@@ -100,6 +100,13 @@ class Traffic:
         """The time that each request takes of a replica, under the limit that binds its part of the trace."""
         return self._work_s(profile)
 
+    def mean_work_s(self, profile: Profile) -> float:
+        return float(self.work_s(profile).mean())
+
+    def sample(self, requests: int) -> "Traffic":
+        """At most so many requests, spread evenly over it."""
+        return Traffic(self.requests[:: ceil(len(self) / requests)], self.speed, self.problem)
+
     def _blocks(self) -> Iterator[slice]:
         """Arithmetic on a million requests at once would run at the speed of memory, not of the cache."""
         return (slice(start, start + _BLOCK_REQUESTS) for start in range(0, len(self), _BLOCK_REQUESTS))

@@ -6,6 +6,7 @@ from math import floor
 
 from gateway.reports.wording import Block, Data, Table, dollars
 from loadtest.planning.problem import HOURS_A_MONTH
+from loadtest.simulation.trial import MOST_OVERDUE
 from loadtest.wording import figure
 
 _DOUBTS = {
@@ -70,7 +71,12 @@ def _against_today(report: Data) -> Iterator[str]:
         if report["migration_usd"]:
             yield "There is no fleet in a config to compare with, so no time to break even."
         return
-    if not today["holds"]:
+    if not today["holds"] and report["users"]:
+        yield (
+            f"Today's fleet misses the targets: {percent(today['on_time'])} on time, "
+            f"and {today['overdue']:.1%} of users' time overdue."
+        )
+    elif not today["holds"]:
         yield f"Today's fleet misses the targets: {percent(today['on_time_worst_hour'])} on time at worst."
     more = Decimal(report["usd_per_month"]) - Decimal(today["usd_per_month"])
     if saving:
@@ -100,14 +106,19 @@ def _fleets(report: Data) -> Table:
         "all TPU": report["all_tpu"],
         "all GPU": report["all_gpu"],
     }
+    last_heading = "overdue" if report["users"] else "worst hour"
+
+    def last_cell(fleet: Data) -> str:
+        return f"{fleet['overdue']:.1%}" if report["users"] else percent(fleet["on_time_worst_hour"])
+
     rows: list[tuple[object, ...]] = [
-        (name, _mix(fleet), *_bill(fleet), percent(fleet["on_time"]), percent(fleet["on_time_worst_hour"]))
+        (name, _mix(fleet), *_bill(fleet), percent(fleet["on_time"]), last_cell(fleet))
         for name, fleet in named.items()
         if fleet
     ]
     floors = {"steady floor": report["steady_floor"], "lower bound": report["lower_bound"]}
     rows += [(name, None, *_bill(bill), None, None) for name, bill in floors.items() if bill]
-    return Table(("fleet", "replicas", "$/hour", "$/month", "on time", "worst hour"), rows)
+    return Table(("fleet", "replicas", "$/hour", "$/month", "on time", last_heading), rows)
 
 
 def _bill(fleet: Data) -> tuple[str | None, str | None]:
@@ -203,37 +214,58 @@ def _cautions(report: Data, shown: list[Data]) -> Iterator[str]:
     if beyond := report["requests_beyond_it"]:
         yield f"{beyond:,} request(s) are too long or too slow for the plan's replicas, and count as late."
     trace = report["trace"]
-    if trace["period_s"] < _BRIEF_TRACE_S or trace["requests"] < _FEW_REQUESTS:
+    if report["users"]:
+        if trace["requests"] < _FEW_REQUESTS:
+            yield "These are very few turns to plan on. Every user is taken to repeat them, day and night."
+    elif trace["period_s"] < _BRIEF_TRACE_S or trace["requests"] < _FEW_REQUESTS:
         yield (
             f"This is very little traffic to plan on. It is taken to repeat every "
             f"{duration(trace['period_s'])}, day and night."
         )
 
 
-def _method(report: Data) -> Iterator[str]:
-    targets, trace, check = report["targets"], report["trace"], report["check"]
+def _traffic_sentence(report: Data) -> str:
+    trace = report["trace"]
+    if report["users"]:
+        return (
+            f"Traffic: {report['users']:,} user(s) in a closed loop, playing {trace['requests']:,} turn(s)."
+        )
     speed = "" if trace["speed"] == 1 else f" at {trace['speed']:g} times the trace's rate"
-    yield (
+    return (
         f"Traffic{speed}: {trace['requests']:,} request(s) in {duration(trace['period_s'])}, "
         f"{figure(trace['peak_requests_per_s'])} a second"
         + (" in the busiest hour." if trace["hours"] > 1 else ".")
     )
+
+
+def _method(report: Data) -> Iterator[str]:
+    targets, trace, check = report["targets"], report["trace"], report["check"]
+    yield _traffic_sentence(report)
     yield f"A month is {HOURS_A_MONTH} hours of this traffic, with every replica rented throughout."
+    condition, load = "in every hour", "traffic"
+    if report["users"]:
+        condition, load = f"and at most {percent(MOST_OVERDUE)} of users' time overdue", "users"
     yield (
-        f"Targets: {percent(targets['on_time'])} on time in every hour, with {percent(targets['margin'])} "
-        f"more traffic; first token {duration(targets['first_token_s'])} + "
+        f"Targets: {percent(targets['on_time'])} on time {condition}, with {percent(targets['margin'])} "
+        f"more {load}; first token {duration(targets['first_token_s'])} + "
         f"{duration(targets['per_prompt_token_s'])} a prompt token, "
         f"then {duration(targets['per_token_s'])} a token."
     )
     offered = [each for each in report["candidates"] if each["offered"]]
     if (kept := sum(each["shortlisted"] for each in offered)) < len(offered):
         yield f"Of {len(offered)} candidates, the {kept} most promising were searched."
-    if check["requests"] == trace["requests"]:
+    replicas = sum(report["replicas"].values())
+    few = f", on {check['replicas']} replicas with their share" if check["replicas"] < replicas else ""
+    if report["users"]:
+        ((start_s, end_s),) = check["stretches_s"]
+        yield (
+            f"All figures are simulated, with the real router and shared prefixes: {check['requests']:,} "
+            f"turns in {duration(end_s - start_s)}{few}, after {duration(start_s)} of warm-up."
+        )
+    elif check["requests"] == trace["requests"]:
         yield "All figures are simulated, with the real router on the whole trace."
     elif check["requests"]:
         times = ", ".join(f"{_clock(start)} to {_clock(end)}" for start, end in check["stretches_s"])
-        replicas = sum(report["replicas"].values())
-        few = f", on {check['replicas']} replicas with their share" if check["replicas"] < replicas else ""
         yield (
             f"All figures are simulated. The real router ran {check['requests']:,} of the plan's requests "
             f"({times}{few}); the rest are estimated from those under like load."

@@ -11,7 +11,8 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from loadtest.simulation.fleet import simulate
-from loadtest.simulation.scenario import Scenario
+from loadtest.simulation.scenario import Scenario, Users
+from loadtest.simulation.trial import run_users
 from loadtest.traces.request import TraceRequest
 
 _MOST_PROCESSES = 4
@@ -25,18 +26,24 @@ class Task(NamedTuple):
     give_up_after_late: int | None
 
 
+class UsersTask(NamedTuple):
+    scenario: Scenario
+    users: Users
+
+
 class Result(NamedTuple):
     """The lists cover the scored requests that had arrived when the run ended."""
 
     late: list[bool]
     charges_nano: list[int]  # per token
     abandoned: bool
+    overdue: float | None = None  # of users in a closed loop
 
 
-Runner = Callable[[Sequence[Task]], list[Result]]
+Runner = Callable[[Sequence[Task | UsersTask]], list[Result]]
 
 
-def run_here(tasks: Sequence[Task]) -> list[Result]:
+def run_here(tasks: Sequence[Task | UsersTask]) -> list[Result]:
     return list(map(_run, tasks))
 
 
@@ -54,13 +61,18 @@ def runner_for(requests: int) -> Iterator[Runner]:
         pool.shutdown(cancel_futures=True)
 
 
-def _run(task: Task) -> Result:
-    run = simulate(
-        task.scenario, task.arrivals, scored=task.scored, give_up_after_late=task.give_up_after_late
-    )
+def _run(task: Task | UsersTask) -> Result:
+    if isinstance(task, UsersTask):
+        trial = run_users(task.scenario, task.users)
+        run, overdue = trial.run, trial.overdue
+    else:
+        run = simulate(
+            task.scenario, task.arrivals, scored=task.scored, give_up_after_late=task.give_up_after_late
+        )
+        overdue = None
     hosted = {backend.name for backend in task.scenario.backends if backend.token_prices}
     charges_nano = [outcome.fare_nano if outcome.backend in hosted else 0 for outcome in run.outcomes]
-    return Result([not outcome.on_time for outcome in run.outcomes], charges_nano, run.abandoned)
+    return Result([not outcome.on_time for outcome in run.outcomes], charges_nano, run.abandoned, overdue)
 
 
 def _start_worker() -> None:

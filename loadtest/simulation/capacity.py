@@ -7,12 +7,15 @@ away in growing strides until one load holds and another does not, then halves t
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from math import sqrt
+from statistics import fmean
 
 from msgspec import structs
 
 from loadtest.simulation.scenario import Scenario, Users
 from loadtest.simulation.trial import Progress, Trial, run_looped, run_users
 from loadtest.traces import TraceRequest
+from loadtest.traces.sessions import Session
+from policies.profile import Profile, Shape
 
 _PRECISION = 1.015
 _FIRST_SHARE_OF_BOUND = 0.65
@@ -23,6 +26,7 @@ _USUAL_RUNS = 7
 _USERS_PRECISION = 1.02
 _FIRST_USERS_STRIDE = 1.2
 _LONGEST_USERS_STRIDE = 3.0
+_SAMPLE_TURNS = 2000
 MOST_USERS = 10_000  # this ends the search on a fleet with no limit, such as a hosted API
 
 
@@ -104,6 +108,21 @@ def find_users(
     if progress is not None:
         progress(1.0)
     return best
+
+
+def guess_users(hardware: Profile, sessions: Sequence[Session], per_token_s: float) -> float:
+    """About how many users one replica holds: as many as its cache keeps, or as it has the time for."""
+    turns = [turn for session in sessions for turn in session.turns]
+    turns = turns[:: len(turns) // _SAMPLE_TURNS + 1]
+    shapes = [Shape(each.input_tokens, each.output_tokens, each.prefix_tokens) for each in turns]
+    work_s = fmean(
+        hardware.prefill_work_s(each) + hardware.decode_work_s(each, per_token_s) for each in shapes
+    )
+    cycle_s = work_s + fmean(each.think_s + each.output_tokens * per_token_s for each in turns)
+    by_time = _FIRST_SHARE_OF_BOUND * cycle_s / max(work_s, 1e-9)
+    # All users share the system prefix, so the cache keeps it only once.
+    own_tokens = fmean(each.prefix_tokens - each.system_tokens for each in turns)
+    return min(by_time, max(hardware.kv_tokens, hardware.offload_tokens) / max(own_tokens, 1.0))
 
 
 def _next_users(count: int) -> int:

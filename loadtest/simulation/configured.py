@@ -2,6 +2,8 @@
 
 from math import inf
 
+from msgspec.structs import replace
+
 from backends.catalog.hardware import find_hardware
 from backends.catalog.priors import prior_for
 from gateway.config.replica import ReplicaConfig
@@ -21,6 +23,8 @@ def scenario_from_config(
     pad_tpus: bool = False,
     jitter: float = 0.0,
     seed: int = 0,
+    timeout_s: float = inf,
+    retries: int = 0,
     note: Note = lambda _: None,
 ) -> Scenario:
     """The rented backends, each with its `profile`, or else its `hardware`, as the simulated truth.
@@ -71,6 +75,8 @@ def scenario_from_config(
         tuple(pools),
         headroom=config.scaling.headroom,
         gateways=gateways,
+        timeout_s=timeout_s,
+        retries=retries,
     )
     if pad_tpus and not any(each.padded for each in scenario.kinds):
         note("no backend's `hardware` is a TPU, so nothing is padded")
@@ -78,6 +84,15 @@ def scenario_from_config(
 
 
 def _uninformed_prior(backend: ReplicaConfig) -> Profile:
-    """The hardware's prior, unless that is the very truth that the router has to learn."""
-    prior = prior_for(backend.hardware, backend.chips).profile
-    return prior_for(None).profile if prior == backend.starting_profile else prior
+    """The hardware's prior, unless that is the very truth that the router has to learn.
+
+    An offload tier is a setting of the engine and not a timing, so the router is told of it, as it is live.
+    """
+    truth = backend.starting_profile
+    own, generic = (
+        replace(
+            prior.profile, offload_tokens=truth.offload_tokens, per_offload_token_s=truth.per_offload_token_s
+        )
+        for prior in (prior_for(backend.hardware, backend.chips), prior_for(None))
+    )
+    return generic if own == truth else own

@@ -1,17 +1,19 @@
-"""Several policies on one fleet and one trace: the data that `farebox simulate` prints."""
+"""Several policies on one fleet and one load: the data that `farebox simulate` prints."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from math import inf
 from typing import Any
 
 from msgspec import structs
 
 from backends.catalog.names import did_you_mean
-from loadtest.simulation.capacity import find_capacity
-from loadtest.simulation.scenario import Scenario
+from loadtest.simulation.capacity import find_capacity, find_users, guess_users
+from loadtest.simulation.scenario import Scenario, Users
 from loadtest.simulation.summary import significant, summarize
-from loadtest.simulation.trial import Progress, Trial, run_once
+from loadtest.simulation.trial import Progress, Trial, run_once, run_users
 from loadtest.traces import TraceRequest, period_s, rate_per_s
+from loadtest.traces.sessions import Session
 from policies.errors import InputError
 from policies.money import format_usd
 from policies.settings import POLICY_NAMES, PolicyName
@@ -45,19 +47,55 @@ def compare_policies(
 
         bound = fluid_bound(scenario, requests)
     trials = []
-    for policy in policies or [scenario.settings.policy]:
-        routed = replace(scenario, settings=structs.replace(scenario.settings, policy=policy))
+    for routed in _under_each(scenario, policies):
+        progress = progress_of(routed.settings.policy)
         if speed is None:
-            trials.append(find_capacity(routed, requests, progress_of(policy), bound=bound))
+            trials.append(find_capacity(routed, requests, progress, bound=bound))
         else:
-            trials.append(run_once(routed, requests, speed, progress_of(policy)))
-    return _report(scenario, requests, trials, bound), trials
+            trials.append(run_once(routed, requests, speed, progress))
+    return _report(scenario, requests, trials, at_capacity=speed is None, bound=bound), trials
+
+
+def compare_on_sessions(
+    scenario: Scenario,
+    sessions: Sequence[Session],
+    count: int | None,
+    requests: Sequence[TraceRequest],
+    policies: Sequence[PolicyName],
+    speed: float,
+    progress_of: Callable[[str], Progress],
+    *,
+    at_capacity: bool,
+) -> tuple[Report, list[Trial]]:
+    """`count` users, beside `requests` that loop at `speed`. At capacity, `count` is only a first guess."""
+    if count is None:
+        per_token_s = scenario.settings.targets.per_token_s
+        count = round(sum(guess_users(each.hardware, sessions, per_token_s) for each in scenario.backends))
+    users, run = Users(sessions, count), find_users if at_capacity else run_users
+    trials = [
+        run(routed, users, requests, speed, progress_of(routed.settings.policy))
+        for routed in _under_each(scenario, policies)
+    ]
+    return _report(scenario, requests, trials, at_capacity=at_capacity, users=users), trials
+
+
+def _under_each(scenario: Scenario, policies: Sequence[PolicyName]) -> list[Scenario]:
+    return [
+        replace(scenario, settings=structs.replace(scenario.settings, policy=policy))
+        for policy in policies or [scenario.settings.policy]
+    ]
 
 
 def _report(
-    scenario: Scenario, requests: Sequence[TraceRequest], trials: Sequence[Trial], bound: float | None
+    scenario: Scenario,
+    requests: Sequence[TraceRequest],
+    trials: Sequence[Trial],
+    *,
+    at_capacity: bool,
+    bound: float | None = None,
+    users: Users | None = None,
 ) -> Report:
-    rate = rate_per_s(requests)
+    rate = rate_per_s(requests) if requests else 0.0
     first = [
         *scenario.backends,
         *(pool.replica for pool in scenario.pools for _ in range(pool.first_replicas)),
@@ -67,11 +105,12 @@ def _report(
     )
     return {
         "simulated": True,
-        "at_capacity": bound is not None,
-        "trace": {
-            "requests": len(requests),
-            "period_s": significant(period_s(requests)),
-            "requests_per_s": significant(rate),
+        "at_capacity": at_capacity,
+        "trace": _trace_figures(requests) if requests else None,
+        "sessions": _session_figures(users) if users else None,
+        "callers": {
+            "timeout_s": None if scenario.timeout_s == inf else scenario.timeout_s,
+            "retries": scenario.retries,
         },
         "fleet": {
             "backends": len(first),
@@ -81,4 +120,21 @@ def _report(
         "targets": structs.asdict(scenario.settings.targets),
         "fluid_bound": limit,
         "results": [summarize(trial) for trial in trials],
+    }
+
+
+def _trace_figures(requests: Sequence[TraceRequest]) -> Report:
+    return {
+        "requests": len(requests),
+        "period_s": significant(period_s(requests)),
+        "requests_per_s": significant(rate_per_s(requests)),
+    }
+
+
+def _session_figures(users: Users) -> Report:
+    return {
+        "sessions": len(users.sessions),
+        "turns": sum(len(session.turns) for session in users.sessions),
+        "warm_up_s": users.warm_up_s,
+        "scored_s": users.scored_s,
     }

@@ -23,9 +23,10 @@ _PLACES = 6
 
 
 def summarize(trial: Trial) -> Summary:
-    """Latencies are over the requests that were served; on-time shares count refused ones as late."""
+    """Latencies are over the requests that were served; on-time shares count the others as late."""
     outcomes, scenario = _as_served(trial), trial.scenario
     served = [each for each in outcomes if each.backend is not None]
+    timed_out = sum(each.backend is None and each.timeouts > 0 for each in outcomes)
     rents_nano = {backend.name: _rent_nano(backend, trial) for backend in scenario.backends}
     for pool in scenario.pools:
         like = pool.replica
@@ -48,7 +49,9 @@ def summarize(trial: Trial) -> Summary:
         "usd": format_usd(rent_nano),
         "period_s": round(trial.end_s - trial.start_s, _PLACES),
         "requests": len(outcomes),
-        "refused": len(outcomes) - len(served),
+        "refused": len(outcomes) - len(served) - timed_out,
+        "timed_out": timed_out,
+        "timeouts": sum(each.timeouts for each in outcomes),
         "first_token_s": _percentiles(each.first_token_s for each in served),
         "per_token_s": _percentiles(
             (each.last_token_s - each.first_token_s) / (each.request.output_tokens - 1)
@@ -131,11 +134,17 @@ def _nano_for(nano_per_hour: int, paid_s: float) -> int:
 
 
 def _paid_s(pool: str, trial: Trial) -> float:
-    return sum(rental.paid_s(trial.end_s) for rental in trial.run.rentals if rental.pool == pool)
+    """Over the scored period, so without the users' warm-up."""
+    rentals = (rental for rental in trial.run.rentals if rental.pool == pool)
+    return sum(rental.paid_s(trial.end_s) - rental.paid_s(trial.start_s) for rental in rentals)
 
 
 def _pool_figures(pool: str, trial: Trial) -> Summary:
-    rentals = [rental for rental in trial.run.rentals if rental.pool == pool]
+    rentals = [
+        rental
+        for rental in trial.run.rentals
+        if rental.pool == pool and rental.from_s <= trial.end_s and rental.until_s >= trial.start_s
+    ]
     changes = sorted(step for each in rentals for step in ((each.from_s, 1), (each.until_s, -1)))
     return {
         "pool": pool,

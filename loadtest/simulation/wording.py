@@ -1,32 +1,53 @@
 """A simulation's report laid out for people: sentences and tables, with no printing."""
 
+from collections.abc import Callable, Iterator
 from decimal import Decimal
 from typing import Any
 
 from gateway.reports.wording import Data
-from loadtest.simulation.trial import ON_TIME_PERCENT
+from loadtest.simulation.capacity import MOST_USERS
+from loadtest.simulation.trial import MOST_OVERDUE, ON_TIME_PERCENT
 from loadtest.wording import Section, figure, on_time_sentence
 
 _MAX_TENANTS_SHOWN = 10
 
 
 def introduction(report: Data) -> list[str]:
-    trace, fleet, targets = report["trace"], report["fleet"], report["targets"]
+    trace, sessions, fleet = report["trace"], report["sessions"], report["fleet"]
     behind = f", behind {fleet['gateways']} gateways" if fleet["gateways"] > 1 else ""
-    return [
+    lines = [
         f"Simulated, not measured: {fleet['backends']:,} backend(s) at ${_dollars(fleet['usd_per_hour'], 2)} "
         f"an hour{' at the start' if report['results'][0]['by_pool'] else ''}{behind}, "
         "timed by their profiles.",
-        f"The trace has {trace['requests']:,} request(s) over {trace['period_s']:,.0f} s, "
-        f"{figure(trace['requests_per_s'])} a second.",
-        on_time_sentence(targets),
     ]
+    if sessions:
+        lines.append(
+            f"Users play {sessions['sessions']:,} session(s) of {sessions['turns']:,} turn(s), scored "
+            f"for {sessions['scored_s']:,.0f} s after {sessions['warm_up_s']:,.0f} s of warm-up."
+        )
+    if trace:
+        lines.append(
+            f"{'Beside them loops a trace of' if sessions else 'The trace has'} {trace['requests']:,} "
+            f"request(s) over {trace['period_s']:,.0f} s, {figure(trace['requests_per_s'])} a second."
+        )
+    return [*lines, on_time_sentence(report["targets"]), *_caller_sentences(report["callers"])]
+
+
+def _caller_sentences(callers: Data) -> Iterator[str]:
+    if callers["timeout_s"] is not None:
+        yield f"A caller leaves if its answer has not ended after {callers['timeout_s']:g} s."
+    if callers["retries"]:
+        yield (
+            f"A caller that got no answer retries up to {callers['retries']} time(s). "
+            "Its times count from the first send."
+        )
 
 
 def sections(report: Data) -> dict[str, Section]:
     results = report["results"]
     found = {
         "overview": _overview(report),
+        "money": _money(results),
         "latency": _latency(results),
         "extremes": _extremes(results),
         "backend": _by_backend(results),
@@ -55,45 +76,69 @@ def result_lines(report: Data) -> list[dict[str, Any]]:
 
 
 def _overview(report: Data) -> Section:
-    headings = (
-        "policy",
-        "speed",
-        "requests/s",
-        "on time",
-        "refused",
-        "period s",
-        "rent $",
-        "fares $",
-        "$/M tokens",
-    )
-    rows = [
-        (
-            *(each["policy"], figure(each["speed"]), figure(each["requests_per_s"])),
-            *(_percent(each["on_time"]), each["refused"], round(each["period_s"])),
-            *(_dollars(each[key]) for key in ("usd", "fare_usd", "usd_per_million_on_time_tokens")),
-        )
-        for each in report["results"]
+    results, has_users = report["results"], report["sessions"] is not None
+    columns: list[tuple[str, str, Callable[[Any], object], bool]] = [
+        ("policy", "policy", str, True),
+        ("users", "users", int, has_users),
+        ("speed", "speed", figure, report["trace"] is not None),
+        ("requests/s", "requests_per_s", figure, True),
+        ("on time", "on_time", _percent, True),
+        ("by work", "on_time_work", _percent, True),
+        ("overdue", "overdue", _percent, has_users),
+        ("refused", "refused", int, True),
+        ("timed out", "timed_out", int, report["callers"]["timeout_s"] is not None),
     ]
+    shown = [(heading, key, cell) for heading, key, cell, applies in columns if applies]
+    headings = tuple(heading for heading, _, _ in shown)
+    rows = [tuple(cell(each[key]) for _, key, cell in shown) for each in results]
     notes = [
-        "Rent is by the hour, whatever the policy. $/M tokens is the rent per million tokens served on time."
+        "By work is the on-time share with each request weighted by the time that it takes of a replica."
     ]
+    if has_users:
+        notes.append("Overdue is the share of users' time spent waiting past a turn's allowance.")
     if not report["at_capacity"]:
-        return Section("One pass of the trace", headings, rows, notes)
-    if len(rows) > 1:
-        notes.append(
-            "Each policy ran at its own speed, so periods and loads differ; use --speed for one load."
+        return Section(
+            "Users in a closed loop" if has_users else "One pass of the trace", headings, rows, notes
         )
-    bound = report["fluid_bound"]
-    notes.append(
-        f"The fluid bound, for steady arrivals and no cache, is speed {figure(bound['speed'])}: "
-        f"{figure(bound['requests_per_s'])} requests a second."
-    )
-    for each in report["results"]:
-        if not each["speed"]:
-            notes.append(f"No rate holds for {each['policy']}; its figures are from the slowest run tried.")
+    title = f"Capacity: the highest rate with {ON_TIME_PERCENT}% on time"
+    if has_users:
+        title = (
+            f"Capacity: the most users with {ON_TIME_PERCENT}% on time and at most {MOST_OVERDUE:.0%} overdue"
+        )
+    return Section(title, headings, rows, [*notes, *_capacity_notes(report)])
+
+
+def _capacity_notes(report: Data) -> Iterator[str]:
+    results, bound = report["results"], report["fluid_bound"]
+    if len(results) > 1 and report["sessions"]:
+        yield "Each policy ran with its own users, so loads differ; use only --users N for one load."
+    elif len(results) > 1:
+        yield "Each policy ran at its own speed, so periods and loads differ; use --speed for one load."
+    if bound:
+        yield (
+            f"The fluid bound, for steady arrivals and no cache, is speed {figure(bound['speed'])}: "
+            f"{figure(bound['requests_per_s'])} requests a second."
+        )
+    for each in results:
+        if each["users"] == 0:
+            yield f"No count of users holds for {each['policy']}; its figures are from a run with one."
+        elif each["users"] == MOST_USERS:
+            yield f"The search stops at {MOST_USERS:,} users, so {each['policy']} may hold more."
+        elif not each["speed"]:
+            yield f"No rate holds for {each['policy']}; its figures are from the slowest run tried."
         elif each["spill_at_requests"]:
-            notes.append(f"{each['policy']} did best spilling at {each['spill_at_requests']} request(s).")
-    return Section(f"Capacity: the highest rate with {ON_TIME_PERCENT}% on time", headings, rows, notes)
+            yield f"{each['policy']} did best spilling at {each['spill_at_requests']} request(s)."
+
+
+def _money(results: list[Data]) -> Section:
+    keys = ("usd", "fare_usd", "usd_per_million_on_time_tokens")
+    rows = [
+        (each["policy"], round(each["period_s"]), *(_dollars(each[key]) for key in keys)) for each in results
+    ]
+    note = (
+        "Rent is by the hour, whatever the policy. $/M tokens is the rent per million tokens served on time."
+    )
+    return Section("Cost", ("policy", "period s", "rent $", "fares $", "$/M tokens"), rows, [note])
 
 
 def _latency(results: list[Data]) -> Section:

@@ -34,6 +34,11 @@ class Turn(Struct, frozen=True, gc=False):
     system_tokens: int  # the prefix that all sessions share
     calls_tool: bool
 
+    @property
+    def prefix_tokens(self) -> int:
+        """The most that a cache could hold of its prompt."""
+        return max(self.shared_tokens, self.system_tokens)
+
 
 class Session(Struct, frozen=True):
     tenant: str
@@ -103,6 +108,17 @@ def _tool_calls(table: Table) -> list[bool]:
         if stop not in _CALLS_TOOL:
             raise table.error(stops.index(stop), "stop", "is neither tool nor end")
     return [_CALLS_TOOL[stop] for stop in stops]
+
+
+def check_users(users: int | None, speed: float | None, *, has_sessions: bool, has_requests: bool) -> None:
+    """Whether `--users` and `--speed` suit the kinds of trace that a simulation was given."""
+    if users is not None and not has_sessions:
+        raise InputError(
+            f"--users needs a trace of sessions, with the columns {', '.join(SESSIONS.required)}; "
+            "for more of any other traffic, use --speed"
+        )
+    if has_sessions and not has_requests and speed not in (None, 1):
+        raise InputError("--speed does not apply to a trace of sessions; for more load, raise --users")
 
 
 def user_turns(sessions: Sequence[Session], user: int, seed: int = 0) -> Iterator[tuple[float, TraceRequest]]:

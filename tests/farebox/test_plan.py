@@ -194,3 +194,35 @@ def test_prompts_that_fit_nowhere_are_sized(run):
 )
 def test_bad_options_say_what_to_change(run, flags, message):
     assert message in run(f"trace.csv {flags}", 2)
+
+
+SESSIONS = (
+    "session,think_s,input_tokens,output_tokens,shared_tokens,system_tokens,stop\n"
+    "a,200,4000,20,0,1024,tool\na,100,6000,30,4000,1024,end\n"
+)
+
+
+def test_a_plan_for_users_says_how_long_they_are_overdue(run, monkeypatch):
+    monkeypatch.setattr("os.cpu_count", lambda: 1)
+    Path("agents.csv").write_text(SESSIONS)
+    plan = run("agents.csv --users 3 --format json")
+    assert (plan["users"], plan["replicas"], plan["overdue"]) == (3, {"tpu-a": 1, "gpu": 0}, 0)
+    assert (plan["all_gpu"]["replicas"], plan["today"]["holds"]) == ({"gpu": 1}, True)
+    out = run("agents.csv --users 3")
+    assert "3 user(s) in a closed loop" in out
+    assert "at most 5% of users' time overdue, with 15% more users" in out
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("agents.csv", "say how many with --users N"),
+        ("agents.csv trace.csv --users 2", "not both"),
+        ("agents.csv --users 2 --speed 2", "raise --users"),
+        ("trace.csv --users 2", "--users needs a trace of sessions"),
+        ("--users 2", "--users needs a trace of sessions"),
+    ],
+)
+def test_users_and_sessions_come_together(run, flags, message):
+    Path("agents.csv").write_text(SESSIONS)
+    assert message in run(flags, expected_code=2)

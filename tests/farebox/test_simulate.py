@@ -123,6 +123,8 @@ def test_the_same_input_gives_the_same_bytes(simulate):
         (["--speed", "2", "--find-capacity"], "cannot be combined"),
         (["--scale", "--find-capacity"], "cannot be combined"),
         (["--scale"], "the config has no `pools`"),
+        (["--users", "2"], "--users needs a trace of sessions"),
+        (["--timeout", "60"], "--timeout: must be a number and a unit"),
         (["--jitter", "5"], "--jitter: must be between"),
         (["--html", "gone/page.html"], "a folder that exists"),
         (["--html", "trace.csv"], "is one of the traces"),
@@ -154,3 +156,75 @@ def test_pools_follow_the_advice_and_their_rent_is_what_was_rented(simulate):
     assert result["period_s"] < 3600 * pool["replica_hours"] < pool["most_replicas"] * result["period_s"]
     assert float(result["usd"]) == pytest.approx(8 * pool["replica_hours"], rel=1e-4)
     assert "the worst hour was" in simulate("--scale")[1]
+
+
+SESSIONS = (
+    "session,think_s,input_tokens,output_tokens,shared_tokens,system_tokens,stop\n"
+    "a,200,4000,20,0,1024,tool\na,100,6000,30,4000,1024,end\nb,300,3000,10,0,1024,end\n"
+)
+
+
+@pytest.fixture
+def play(simulate, capsys):
+    """Scrapes would take most of the time of a simulated hour."""
+    Path("agents.csv").write_text(SESSIONS)
+    Path("farebox.yaml").write_text("scrape_interval: 60s\n" + CONFIG)
+    return partial(run_farebox, capsys, "simulate", "agents.csv")
+
+
+def test_users_play_sessions_and_every_format_has_their_figures(play):
+    report = json.loads(play("--users", "3", "--gateways", "2", "--format", "json", "--html", "page.html")[1])
+    (result,) = report["results"]
+    assert (report["trace"], report["sessions"]["turns"], result["period_s"]) == (None, 3, 3600)
+    assert [result[key] for key in ("users", "on_time", "on_time_work", "overdue")] == [3, 1, 1, 0]
+    assert result["cache_hit_rate"] > 0.2
+    (row,) = csv.DictReader(play("--users", "3", "--format", "csv")[1].splitlines())
+    assert [float(row[key]) for key in ("users", "on_time_work", "overdue")] == [3, 1, 0]
+    for text in (play("--users", "3")[1], Path("page.html").read_text()):
+        assert all(words in text for words in ("Users in a closed loop", "by work", "overdue"))
+
+
+def test_a_trace_of_requests_loops_beside_the_users(play):
+    (result,) = json.loads(play("trace.csv", "--users", "2", "--speed", "0.02", "--format", "json")[1])[
+        "results"
+    ]
+    requests = {row["tenant"]: row["requests"] for row in result["by_tenant"]}
+    assert requests["café"] + requests["<b>ads"] == pytest.approx(3600 * 2 * 0.02, abs=1)
+    assert requests["agents"] > 20
+
+
+def test_capacity_is_in_users_and_is_0_if_one_cannot_be_served(play):
+    Path("agents.csv").write_text(SESSIONS.replace(",3000,", ",9000000,"))
+    report = json.loads(play("--find-capacity", "--users", "2", "--format", "json", "--html", "page.html")[1])
+    assert (report["at_capacity"], report["fluid_bound"], report["results"][0]["users"]) == (True, None, 0)
+    assert "No count of users holds" in Path("page.html").read_text()
+
+
+def test_users_who_send_nothing_while_scored_have_no_shares(play):
+    Path("agents.csv").write_text(SESSIONS.splitlines()[0] + "\na,86400,10,1,0,0,end\n")
+    (result,) = json.loads(play("--users", "1", "--format", "json", "--html", "page.html")[1])["results"]
+    assert (result["requests"], result["on_time"], result["on_time_work"]) == (0, None, None)
+
+
+def test_a_pool_s_rent_leaves_out_the_users_warm_up(play):
+    Path("farebox.yaml").write_text(
+        "scrape_interval: 60s\npools: [{name: gpu, hardware: h100, usd_per_hour: 8, max_replicas: 1}]"
+    )
+    (result,) = json.loads(play("--users", "2", "--scale", "--format", "json")[1])["results"]
+    assert (result["by_pool"][0]["replica_hours"], result["usd"], result["on_time"]) == (1, "8.000000000", 1)
+
+
+def test_callers_who_time_out_are_not_refused(simulate):
+    report = json.loads(simulate("--timeout", "10ms", "--retries", "2", "--format", "json")[1])
+    assert report["callers"] == {"timeout_s": 0.01, "retries": 2}
+    assert [report["results"][0][key] for key in ("refused", "timed_out", "timeouts")] == [0, 80, 240]
+    assert "timed out" in simulate("--timeout", "10ms")[1]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"), [([], "add --users N"), (["--users", "2", "--speed", "2"], "raise --users")]
+)
+def test_sessions_are_loaded_by_users_and_not_by_speed(play, flags, message):
+    code, _, err = play(*flags)
+    assert code == 2
+    assert message in err

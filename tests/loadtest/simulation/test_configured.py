@@ -1,4 +1,5 @@
 import pytest
+from msgspec.structs import replace
 
 from backends.catalog.priors import REFERENCE_TPU, prior_for
 from gateway.config.offline import load_offline_config
@@ -33,3 +34,14 @@ def test_a_router_that_does_not_learn_is_told(backends_of):
 
 def test_only_tpus_are_padded(backends_of):
     assert [each.padded for each in backends_of(BACKENDS, pad_tpus=True)] == [True, True, False]
+
+
+def test_the_router_is_told_of_an_offload_tier_and_of_nothing_else(backends_of):
+    tier = "offload_tokens: 900000, per_offload_token_s: 0.00001"
+    named, measured = backends_of(
+        "backends:\n"
+        f"  - {{name: named, hardware: tpu-v6e, chips: 4, profile: {{{tier}}}, usd_per_hour: 1}}\n"
+        f"  - {{name: measured, profile: {{base_s: 0.02, {tier}}}, usd_per_hour: 1}}\n"
+    )
+    told = replace(prior_for(None).profile, offload_tokens=900_000, per_offload_token_s=0.00001)
+    assert named.prior == measured.prior == told
