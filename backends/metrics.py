@@ -7,8 +7,11 @@ backend. So one pattern picks out the wanted lines and nothing else is parsed.
 import math
 import re
 from collections import defaultdict
+from itertools import pairwise
 
 from msgspec import Struct
+
+from policies.room import Histogram
 
 # Each figure's names, newest first. Some releases publish two, so only the first that is present counts.
 _RUNNING = (b"num_requests_running",)
@@ -17,13 +20,21 @@ _KV_USAGE = (b"kv_cache_usage_perc", b"gpu_cache_usage_perc")
 _PROMPT = (b"prompt_tokens_total",)
 _GENERATION = (b"generation_tokens_total",)
 _CACHED = (b"prompt_tokens_cached_total", b"prefix_cache_hits_total", b"gpu_prefix_cache_hits_total")
+_OFFLOADED = (b"external_prefix_cache_hits_total",)
+_INTER_TOKEN = (b"inter_token_latency_seconds_bucket", b"time_per_output_token_seconds_bucket")
+_STEP_TOKENS = (b"iteration_tokens_total_bucket",)
+_WAITING_BY_REASON = b"num_requests_waiting_by_reason"
 _CACHE_CONFIG = b"cache_config_info"
-_NAMES = (*_RUNNING, *_WAITING, *_KV_USAGE, *_PROMPT, *_GENERATION, *_CACHED, _CACHE_CONFIG)
+_NAMES = (
+    *(*_RUNNING, *_WAITING, *_KV_USAGE, *_PROMPT, *_GENERATION, *_CACHED, *_OFFLOADED),
+    *(*_INTER_TOKEN, *_STEP_TOKENS, _WAITING_BY_REASON, _CACHE_CONFIG),
+)
 
 _SAMPLE = re.compile(rb"\nvllm:(%b)(?:(\{.*\})[ \t]*|[ \t]+)(\S+)" % b"|".join(_NAMES))
 _CACHE_LABEL = re.compile(
     rb', ?(engine|block_size|num_gpu_blocks|kv_cache_size_tokens|enable_prefix_caching)="([^"]*)"'
 )
+_BUCKET_LABEL = re.compile(rb'[{,] ?le="([^"]*)"')
 _FLAGS = {b"true": True, b"false": False}
 _MAX_SERIES = 1024  # of one name
 _MAX_VALUE = 2.0**63
@@ -41,6 +52,10 @@ class Scrape(Struct, frozen=True, gc=False):
     prompt_tokens_total: int | None = None  # cached ones included
     generation_tokens_total: int | None = None
     cached_tokens_total: int | None = None
+    offloaded_tokens_total: int | None = None  # hits in the offload tier, or through another KV connector
+    deferred: int | None = None  # those of `waiting` that wait for a KV transfer or a grammar, not for room
+    inter_token_s: Histogram | None = None
+    step_tokens: Histogram | None = None
 
     @property
     def has_vllm_metrics(self) -> bool:
@@ -68,6 +83,11 @@ def parse_scrape(body: bytes) -> Scrape:
         found = values(names)
         return round(sum(found)) if found else None
 
+    def histogram(names: tuple[bytes, ...]) -> Histogram | None:
+        return next(filter(None, (_histogram(series[name]) for name in names)), None)
+
+    reasons = series[_WAITING_BY_REASON]
+    deferred = [_number(value) for labels, value in reasons.items() if b'reason="deferred"' in labels]
     usages = values(_KV_USAGE)
     engines = _engine_settings(series[_CACHE_CONFIG])
     first_engine = engines[0] if engines else {}
@@ -81,7 +101,26 @@ def parse_scrape(body: bytes) -> Scrape:
         prompt_tokens_total=total(_PROMPT),
         generation_tokens_total=total(_GENERATION),
         cached_tokens_total=total(_CACHED),
+        offloaded_tokens_total=total(_OFFLOADED),
+        deferred=round(sum(deferred)) if deferred and not math.isnan(sum(deferred)) else None,
+        inter_token_s=histogram(_INTER_TOKEN),
+        step_tokens=histogram(_STEP_TOKENS),
     )
+
+
+def _histogram(series: dict[bytes, bytes]) -> Histogram | None:
+    """Prometheus counts the samples up to each bound. This counts those in each bucket, over all engines."""
+    up_to: defaultdict[float, float] = defaultdict(float)
+    for labels, value in series.items():
+        label = _BUCKET_LABEL.search(labels)
+        bound = math.nan if label is None else math.inf if label[1] == b"+Inf" else _number(label[1])
+        up_to[bound] += _number(value)
+    if math.inf not in up_to or math.isnan(sum(up_to) + sum(up_to.values())):
+        return None
+    bounds = sorted(up_to)
+    totals = [0, *(round(up_to[bound]) for bound in bounds)]
+    counts = tuple(total - below for below, total in pairwise(totals))
+    return Histogram(tuple(bounds[:-1]), counts) if min(counts) >= 0 else None
 
 
 def _number(text: bytes) -> float:

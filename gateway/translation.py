@@ -16,6 +16,10 @@ def reading_of(scrape: Scrape) -> Reading:
         cached_tokens_total=scrape.cached_tokens_total,
         generation_tokens_total=scrape.generation_tokens_total,
         prefix_caching=scrape.prefix_caching,
+        offloaded_tokens_total=scrape.offloaded_tokens_total,
+        deferred=scrape.deferred or 0,
+        inter_token_s=scrape.inter_token_s,
+        step_tokens=scrape.step_tokens,
     )
 
 

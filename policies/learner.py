@@ -20,6 +20,8 @@ from msgspec.structs import replace
 from policies.profile import Profile
 from policies.regression import Regression
 
+COEFFICIENTS = ("base_s", "per_prefill_token_s", "per_decode_seq_s", "per_kv_token_s", "per_attention_pair_s")
+
 _MEMORY_SAMPLES = 1000
 _ANCHOR_MEMORY_SAMPLES = 300  # shorter, so that the anchor has what the equations are about to forget
 _MEMORY_AFTER_CHANGE_SAMPLES = 20
@@ -60,13 +62,21 @@ class Learned(Struct, frozen=True):
     profile: Profile
     overhead_s: float
     samples: int
+    measured: frozenset[str] = frozenset()
 
 
 class Learner:
-    def __init__(self, start: Profile, overhead_s: float = _FIRST_OVERHEAD_S, samples: int = 0) -> None:
+    def __init__(
+        self,
+        start: Profile,
+        overhead_s: float = _FIRST_OVERHEAD_S,
+        samples: int = 0,
+        measured: frozenset[str] = frozenset(),
+    ) -> None:
         self.profile = start
         self.overhead_s = overhead_s  # network, tokenizing: what a request pays once, outside the steps
         self.samples = samples
+        self.measured = measured  # the names of the profile's limits that the engine has shown
         self.sampled_s = -inf
         self.is_surprised = False  # by the latest sample
         self._coefficients = self._anchor = [
@@ -86,8 +96,25 @@ class Learner:
         """The median relative error of recent predictions, each made before its observation was taken in."""
         return median(self._errors) if self._errors else None
 
+    @property
+    def is_fitted(self) -> bool:
+        return self.samples >= _FIRST_FIT_SAMPLES
+
+    @property
+    def predicts_well(self) -> bool:
+        error = self.timing_error
+        return self.is_fitted and error is not None and error < _CHANGE_ERROR
+
     def learned(self) -> Learned:
-        return Learned(self.profile, self.overhead_s, self.samples)
+        return Learned(self.profile, self.overhead_s, self.samples, self.measured)
+
+    def set_limit(self, name: str, value: int, is_measured: bool) -> None:
+        """`name` is a field of the profile. A measured limit stays so until its value changes."""
+        if value != getattr(self.profile, name):
+            self.profile = replace(self.profile, **{name: value})
+            self.measured -= {name}
+        if is_measured and name not in self.measured:
+            self.measured |= {name}
 
     def wants_sample(self, began_s: float, now_s: float) -> bool:
         return now_s - self.sampled_s >= _MIN_SAMPLE_INTERVAL_S and began_s >= self._changed_s
@@ -120,7 +147,7 @@ class Learner:
             scale_s = max(scale_s, predicted_s)  # or one far too quick would weigh more, not less
         self._regression.add(work, elapsed_s, weight, scale_s)
         is_due = self._unfitted >= min(self._regression.weight / 8, _MAX_SAMPLES_BETWEEN_FITS)
-        if self.samples < _FIRST_FIT_SAMPLES or not (is_due or has_changed):
+        if not self.is_fitted or not (is_due or has_changed):
             return False
         self._fit()
         return True

@@ -13,7 +13,7 @@ from policies.load import Load, Odometer, Ticket
 from policies.observations import Observation
 from policies.prefix_index import PrefixIndex
 from policies.profile import Profile, Shape
-from policies.room import Reading, Room
+from policies.room import USUAL_MAX_SEQS, ChunkSize, Reading, Room
 from policies.tariff import Tariff
 
 # Long enough that the scrapes' own timing is a small part of it.
@@ -64,6 +64,7 @@ class Replica:
         self._first_tokens = 0  # since then
         self._unchecked_hit_tokens = self._unmatched_cached_tokens = 0
         self._reports_cached = False
+        self._reset_limits()
         self._publish(tariff)
 
     def is_named_in(self, names: Container[str | None]) -> bool:
@@ -74,12 +75,12 @@ class Replica:
         if tariff.profile != self.starting_profile:
             self.starting_profile = tariff.profile
             self.learner = Learner(tariff.profile)
-            self.room.believed_max_seqs = None
+            self._reset_limits()
         self._publish(replace(tariff, profile=self.learner.profile))
 
     def restore(self, learned: Learned) -> None:
-        self.learner = Learner(learned.profile, learned.overhead_s, learned.samples)
-        self.load.max_sequences = learned.profile.max_seqs
+        self.learner = Learner(learned.profile, learned.overhead_s, learned.samples, learned.measured)
+        self._reset_limits()
         self._publish(replace(self.tariff, profile=learned.profile))
 
     def count_first_tokens(self, sequences: int) -> None:
@@ -119,13 +120,25 @@ class Replica:
             self._learn_limits(reading)
         self._learn_from_counters(reading, learn, now_s)
 
+    def _reset_limits(self) -> None:
+        max_seqs = self.learner.profile.max_seqs
+        is_configured = max_seqs == self.starting_profile.max_seqs != USUAL_MAX_SEQS
+        self.room.set_max_seqs(max_seqs if is_configured or "max_seqs" in self.learner.measured else None)
+        self._chunk_size = ChunkSize()
+
     def _learn_limits(self, reading: Reading) -> None:
-        profile = self.learner.profile
-        kv_tokens = reading.kv_tokens or profile.kv_tokens
-        max_seqs = self.room.believed_max_seqs or profile.max_seqs
-        if kv_tokens != profile.kv_tokens or max_seqs != profile.max_seqs:
-            self.learner.profile = replace(profile, kv_tokens=kv_tokens, max_seqs=max_seqs)
-            self._publish(replace(self.tariff, profile=self.learner.profile))
+        learner, before = self.learner, self.learner.profile
+        if reading.kv_tokens:
+            learner.set_limit("kv_tokens", reading.kv_tokens, is_measured=True)
+        if self.room.believed_max_seqs:
+            learner.set_limit("max_seqs", self.room.believed_max_seqs, is_measured=True)
+        elif reading.running > before.max_seqs:
+            # The next power of two is the new guess, since limits usually are one.
+            learner.set_limit("max_seqs", 1 << (reading.running - 1).bit_length(), is_measured=False)
+        if learner.predicts_well and self._chunk_size.scraped(reading, self.load):
+            learner.set_limit("chunk_tokens", *self._chunk_size.estimate(before.chunk_tokens))
+        if learner.profile is not before:
+            self._publish(replace(self.tariff, profile=learner.profile))
 
     def _learn_from_counters(self, reading: Reading, learn: bool, now_s: float) -> None:
         if reading.generation_tokens_total is None:

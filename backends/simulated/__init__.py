@@ -3,7 +3,7 @@
 docs/simulated-vllm.md says how to use it, and how it differs from vLLM.
 """
 
-from backends.simulated.engine import Engine, Event, Jitter, Padding, Sequence, Stats
+from backends.simulated.engine import Engine, Event, Jitter, Padding, Pipeline, Sequence, Stats
 from backends.simulated.server.control import SimulatedServer
 from backends.simulated.server.faults import (
     CleanEnd,
@@ -34,6 +34,7 @@ __all__ = [
     "OmitDone",
     "Options",
     "Padding",
+    "Pipeline",
     "Received",
     "Reset",
     "Sequence",

@@ -22,6 +22,8 @@ _VALUES: dict[str, tuple[type, str]] = {
     "block_tokens": (int, "size of a prefix-cache block"),
     "jitter": (float, "sigma of a log-normal factor on each step"),
     "seed": (int, "seed of the jitter"),
+    "request_overhead_s": (float, "time before the scheduler sees a request"),
+    "weights_read_s": (float, "part of --base-s that overlaps a step's prefill"),
     "stream_interval": (int, "tokens in each chunk after the first"),
     "max_queued": (int, "unfinished sequences beyond which requests get 503"),
     "keep_alive_s": (float, "idle time after which a connection is closed"),
@@ -33,6 +35,7 @@ _VALUES: dict[str, tuple[type, str]] = {
 _SWITCHES = {
     "tpu": "refuse `seed` with sampling",
     "padding": "round steps up to a TPU's compiled shapes",
+    "async_scheduling": "plan each step while the one before it runs",
     "prefix_caching": "reuse the KV of prompts seen before",
     "prompt_tokens_details": "report cached tokens",
     "generic": "act as a server that is not vLLM",

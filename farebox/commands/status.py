@@ -25,13 +25,20 @@ def status(
     if output_format is Format.json:
         output.print_json(data)
     elif output_format is Format.csv:
-        rows = [
-            dict(output.flatten({**each, "models": " ".join(each["models"])})) for each in data["backends"]
-        ]
+        rows = [dict(output.flatten(_with_lists_joined(each))) for each in data["backends"]]
         columns = list({key: None for row in rows for key in row if key not in _NULL_OR_SEVERAL_COLUMNS})
         output.print_csv(columns or ["name", "state"], rows)
     else:
         _print_table(data)
+
+
+def _with_lists_joined(backend: dict[str, Any]) -> dict[str, Any]:
+    learned = backend["learned"]
+    return {
+        **backend,
+        "models": " ".join(backend["models"]),
+        "learned": learned and {**learned, "guessed": " ".join(learned.get("guessed", ()))},
+    }
 
 
 def _print_table(data: dict[str, Any]) -> None:
@@ -128,15 +135,19 @@ def _print_learned(backends: list[dict[str, Any]]) -> None:
     )
     output.print_text()
     output.print_text("Profiles in use, as the config takes them:")
-    output.print_fields((name, _as_config(one["profile"])) for name, one in learned.items())
+    output.print_fields((name, _as_config(one)) for name, one in learned.items())
     output.print_text()
 
 
-def _as_config(profile: dict[str, float]) -> str:
-    fields = (
-        f"{key}: {value:.4g}" if key.endswith("_s") else f"{key}: {value}" for key, value in profile.items()
-    )
-    return f"profile: {{{', '.join(fields)}}}"
+def _as_config(learned: dict[str, Any]) -> str:
+    """Guesses go in a comment, because the config would take them for facts."""
+    fields = {
+        key: f"{key}: {value:.4g}" if key.endswith("_s") else f"{key}: {value}"
+        for key, value in learned["profile"].items()
+    }
+    guesses = [fields.pop(key) for key in learned.get("guessed", ())]  # An older gateway sends no such list.
+    comment = f"  # still guessed: {', '.join(guesses)}" if guesses else ""
+    return f"profile: {{{', '.join(fields.values())}}}{comment}"
 
 
 def _routing_fields(data: dict[str, Any]) -> list[tuple[str, object]]:

@@ -1,9 +1,10 @@
 """A backend's `profile`: a catalog name, a file, or inline fields over the hardware's prior."""
 
 from pathlib import Path
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
+from pydantic import BeforeValidator
 
 from backends.catalog.names import did_you_mean
 from backends.catalog.profiles import PROFILES
@@ -11,10 +12,16 @@ from gateway.config.document import Document, Problem
 from gateway.config.problems import outline_of, validate
 from gateway.config.section import Section
 from gateway.config.values import Coefficient, Count, resolve_path
+from policies.learner import COEFFICIENTS
 from policies.profile import Profile
 
 FILE_VERSION = 1
 _FILE_SUFFIXES = (".yaml", ".yml", ".json")
+
+
+def _none_if_zero(value: object) -> object:
+    """`farebox status` prints a zero where there is no offload tier, which is what every prior says."""
+    return None if str(value).strip() == "0" else value
 
 
 class ProfileFields(Section):
@@ -26,7 +33,7 @@ class ProfileFields(Section):
     kv_tokens: Count | None = None
     max_seqs: Count | None = None
     chunk_tokens: Count | None = None
-    offload_tokens: Count | None = None
+    offload_tokens: Annotated[Count | None, BeforeValidator(_none_if_zero)] = None
     per_offload_token_s: Coefficient | None = None
 
 
@@ -60,6 +67,15 @@ def describe_source(written: object) -> str:
         return "inline"
     named = PROFILES.get(written.casefold())
     return f"catalog {named.name} ({named.basis})" if named else f"file {written}"
+
+
+def stated_fields(profile: Profile, prior: Profile) -> set[str]:
+    """The fields of a starting profile that someone measured or wrote down, rather than left to a guess."""
+    named = next((each for each in PROFILES.values() if each.profile == profile), None)
+    if named is not None and profile != prior:
+        # The limits follow from a server's flags, so the catalog cannot know them.
+        return set(COEFFICIENTS) if named.basis == "fitted" else set()
+    return {name for name, value in asdict(profile).items() if value != getattr(prior, name)}
 
 
 def _exists(path: Path) -> bool:

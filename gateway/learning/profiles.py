@@ -60,7 +60,9 @@ class LearnedProfiles:
         # After a change of the starting profile, what it holds is no longer about the identity followed.
         if learned.samples and starting_profile == _stored(replica.starting_profile):
             profile = _stored(learned.profile)
-            entry = StoredBackend(starting_profile, base_models, profile, learned.overhead_s, learned.samples)
+            entry = StoredBackend(
+                starting_profile, base_models, profile, learned.overhead_s, learned.samples, learned.measured
+            )
             self._by_name.put(replica.name, entry)
 
 
@@ -71,7 +73,9 @@ def start_over(replica: Replica) -> None:
 def _restore(replica: Replica, identity: _Identity, entry: StoredBackend | None) -> bool:
     if entry is None or (entry.starting_profile, entry.base_models) != identity:
         return False
-    replica.restore(Learned(Profile(**asdict(entry.profile)), entry.overhead_s, entry.samples))
+    replica.restore(
+        Learned(Profile(**asdict(entry.profile)), entry.overhead_s, entry.samples, entry.measured)
+    )
     return True
 
 

@@ -37,6 +37,7 @@ class StoredBackend(Struct, frozen=True):
     profile: StoredProfile
     overhead_s: _Seconds
     samples: _Count
+    measured: frozenset[str] = frozenset()  # the names of the limits in `profile` that are not guesses
 
 
 class Stored(Struct, frozen=True):

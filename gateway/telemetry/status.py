@@ -6,16 +6,18 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import asdict
 
+from backends.catalog.priors import prior_for
 from backends.metrics import Scrape
 from gateway.capacity.member import Member
+from gateway.config.profiles import stated_fields
 from gateway.config.replica import ReplicaConfig
 from gateway.config.schema import PoolConfig
 from gateway.fleet import Fleet
 from gateway.recording.messages import KINDS
 from gateway.service import Service
 from gateway.shadow.rules import Rule
+from policies.learner import COEFFICIENTS
 from policies.money import format_usd
-from policies.replica import Replica
 from policies.token_price import TokenPrice
 
 if TYPE_CHECKING:
@@ -128,7 +130,7 @@ def backend_status(fleet: Fleet, member: Member, sharing: "Sharing | None" = Non
         "kv_usage": scrape.kv_usage,
         "prefill_usd_per_million": None if member.is_expired else _price(prefill),
         "decode_usd_per_million": None if member.is_expired else _price(decode),
-        "learned": None if backend.spec.billed_per_token else _learned(replica, policy),
+        "learned": None if backend.spec.billed_per_token else _learned(member, policy),
         "configured_usd_per_hour": None if member.is_expired else _configured_usd(fleet, member.entry),
         "pool": member.entry.pool,
         "drained": member.is_drained,
@@ -149,14 +151,30 @@ def _is_drained_and_empty(member: Member, sharing: "Sharing | None") -> bool:
     return sharing is None or sharing.is_drained_everywhere(member.entry.name)
 
 
-def _learned(replica: Replica, policy: str) -> dict[str, Any]:
+def _learned(member: Member, policy: str) -> dict[str, Any]:
+    replica = member.replica
     return {
         "profile": asdict(replica.tariff.profile),
+        "guessed": _guessed_fields(member),
         "samples": replica.learner.samples,
         "timing_error": replica.learner.timing_error,
         "prefix_trust": replica.cache.trust,
         "warming_up": policy == "cost" and replica.ramp_began_s is not None,  # the baselines have no ramp
     }
+
+
+def _guessed_fields(member: Member) -> list[str]:
+    """The fields of the profile in use that neither the config nor the engine vouches for."""
+    replica, entry = member.replica, member.entry
+    start, learner = replica.starting_profile, replica.learner
+    in_use = asdict(replica.tariff.profile)
+    stated = stated_fields(start, prior_for(entry.hardware, entry.chips).profile)
+    known = {name for name in stated if in_use[name] == getattr(start, name)} | learner.measured
+    if learner.is_fitted:
+        known.update(COEFFICIENTS)
+    if not in_use["offload_tokens"]:
+        known.update(("offload_tokens", "per_offload_token_s"))  # Zero claims nothing about a tier.
+    return [name for name in in_use if name not in known]
 
 
 def _price(price: TokenPrice) -> dict[str, str]:

@@ -5,12 +5,13 @@ from math import inf
 from random import Random
 
 from backends.simulated import engine as engines
+from backends.simulated.engine.sequence import INTER_TOKEN_BOUNDS_S, STEP_TOKEN_BOUNDS
 from loadtest.simulation.gateways import Gateway, Gateways
 from loadtest.simulation.scenario import Scenario, SimulatedBackend
 from loadtest.simulation.timers import Timers
 from loadtest.traces.request import BLOCK_TOKENS
 from policies.replica import Replica, State
-from policies.room import Reading
+from policies.room import Histogram, Reading
 from policies.tariff import Tariff
 
 MODELS = ("simulated",)
@@ -50,9 +51,21 @@ class Server:
         )
 
     def reading(self) -> Reading:
-        running, waiting, kv_usage, prompted, cached, generated, _ = self.engine.stats()
+        engine = self.engine
+        stats = engine.stats()
         return Reading(
-            running, waiting, kv_usage, self.engine.profile.kv_tokens, prompted, cached, generated, True
+            running=stats.running,
+            waiting=stats.waiting,
+            kv_usage=stats.kv_usage,
+            kv_tokens=engine.profile.kv_tokens,
+            prompt_tokens_total=stats.prompt_tokens,
+            cached_tokens_total=stats.cached_tokens,
+            generation_tokens_total=stats.generation_tokens,
+            prefix_caching=True,
+            offloaded_tokens_total=stats.offloaded_tokens,
+            deferred=stats.loading,
+            inter_token_s=Histogram(INTER_TOKEN_BOUNDS_S, tuple(engine.inter_token_counts)),
+            step_tokens=Histogram(STEP_TOKEN_BOUNDS, tuple(engine.step_token_counts)),
         )
 
 

@@ -60,6 +60,28 @@ def test_capacity_under_data_parallel(size):
     assert found == Scrape(kv_tokens=3200, block_tokens=16, prefix_caching=True)
 
 
+def test_histograms_are_summed_over_engines_and_split_into_buckets():
+    lines = [
+        f'{name}_bucket{{engine="{engine}",le="{bound}",model_name="m"}} {count}'
+        for name in ("time_per_output_token_seconds", "iteration_tokens_total")
+        for engine in (0, 1)
+        for bound, count in (("0.5", 1), ("10.0", 4), ("2.5", 3), ("+Inf", 4))
+    ]
+    found = scrape(*lines)
+    assert found.inter_token_s == found.step_tokens == ((0.5, 2.5, 10), (2, 4, 2, 0))
+    assert scrape(*lines[:3]).inter_token_s is None
+    assert scrape(lines[0].replace("} 1", "} NaN"), lines[3]).inter_token_s is None
+
+
+def test_requests_that_wait_for_a_transfer_and_their_hits_are_told_apart():
+    found = scrape(
+        'num_requests_waiting_by_reason{engine="0",reason="capacity"} 5',
+        'num_requests_waiting_by_reason{engine="0",reason="deferred"} 2',
+        "external_prefix_cache_hits_total 48",
+    )
+    assert (found.deferred, found.offloaded_tokens_total) == (2, 48)
+
+
 def test_another_server_s_metrics_are_not_vllm_s():
     assert not parse_scrape(b"process_start_time_seconds 1.7e+09\n").has_vllm_metrics
     assert scrape("num_requests_running 0").has_vllm_metrics

@@ -95,6 +95,9 @@ def test_what_was_learned_outlasts_a_reload_a_restart_and_an_outage(serve, simul
         yaml.safe_load(line.split(maxsplit=1)[1]) for line in table.splitlines() if "profile: {" in line
     ]
     assert float(pasted["profile"]["base_s"]) == pytest.approx(before[1], rel=1e-3)
+    assert learned(gateway)["gpu"]["guessed"] == ["max_seqs", "chunk_tokens"]
+    assert "# still guessed: max_seqs: 256, chunk_tokens: 2048" in table
+    assert pasted["profile"].keys() >= {"kv_tokens", "offload_tokens"} and "max_seqs" not in pasted["profile"]
     gateway.reload(learn=False)
     unlearned = known()
     assert unlearned[0] == 0 and unlearned[1] != before[1]
@@ -102,3 +105,4 @@ def test_what_was_learned_outlasts_a_reload_a_restart_and_an_outage(serve, simul
     for _ in range(8):
         gateway.post("completions", stream=True, tokens=16, ignore_eos=True)
     assert known() == (0, float(pasted["profile"]["base_s"]))
+    assert "base_s" not in learned(gateway)["gpu"]["guessed"]

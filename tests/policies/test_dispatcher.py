@@ -1,6 +1,7 @@
 """Where the cost policy sends a request."""
 
 from collections import Counter
+from math import inf
 
 import pytest
 from hypothesis import given
@@ -247,7 +248,7 @@ def test_requests_that_only_wait_for_the_next_step_show_no_limit():
         placement = place(fleet, job(10, 900, scrape / 2 - 0.01))
         fleet.scraped(only, Reading(1, 1, 0.01, generation_tokens_total=33 * scrape), scrape / 2)
         fleet.ended(placement, scrape / 2 + 0.1)
-    assert only.load.max_sequences == 256
+    assert only.room.sequence_limit == inf
 
 
 def test_requests_that_wait_behind_a_long_prefill_show_no_limit():
@@ -257,7 +258,7 @@ def test_requests_that_wait_behind_a_long_prefill_show_no_limit():
         place(fleet, job(tokens, 900))
     for scrape in range(1, 9):
         fleet.scraped(only, Reading(3, 1, 0.4, generation_tokens_total=4 * scrape), scrape / 2)
-    assert only.load.max_sequences == 256
+    assert only.room.sequence_limit == inf
 
 
 def test_a_shared_prefix_is_not_counted_against_kv_space_again_and_again():

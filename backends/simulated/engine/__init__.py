@@ -2,6 +2,6 @@
 
 from backends.simulated.engine.scheduler import Engine
 from backends.simulated.engine.sequence import Event, Sequence, Stats
-from backends.simulated.engine.timing import Jitter, Padding
+from backends.simulated.engine.timing import Jitter, Padding, Pipeline
 
-__all__ = ["Engine", "Event", "Jitter", "Padding", "Sequence", "Stats"]
+__all__ = ["Engine", "Event", "Jitter", "Padding", "Pipeline", "Sequence", "Stats"]

@@ -41,7 +41,8 @@ class KvCache:
         if tokens - shared * block_tokens + spare_tokens > self.free_tokens:
             return None
         self.free_tokens -= tokens
-        self.publish(sequence, hits * block_tokens)
+        if hits:
+            self.publish(sequence, hits * block_tokens)
         self.grow(0)
         return hits * block_tokens, loads * block_tokens
 
@@ -61,13 +62,16 @@ class KvCache:
 
     def grow(self, tokens: int) -> None:
         self.free_tokens -= tokens
-        for _ in range(len(self._idle) - self.free_tokens // self._block_tokens):
-            self._idle.popitem(last=False)
+        idle = self._idle
+        while idle and len(idle) * self._block_tokens > self.free_tokens:
+            idle.popitem(last=False)
 
     def release(self, sequence: Sequence, tokens: int) -> None:
         """Give back a sequence's `tokens`, its blocks among them."""
         holders = self._holders
         self.free_tokens += tokens
+        if not sequence.held_blocks:
+            return
         # Tail first, so that eviction shortens a prefix and does not cut off its start.
         for block in reversed(sequence.block_hashes[: sequence.held_blocks]):
             if holders[block] > 1:

@@ -11,17 +11,16 @@ No step visits the decoding sequences: they are two totals and a heap of the ste
 """
 
 import heapq
+from bisect import bisect_left
 from collections import OrderedDict
-from collections.abc import Callable
 from math import inf
 
 from backends.simulated.engine.kv_cache import KvCache
-from backends.simulated.engine.sequence import Event, Sequence, Stats
-from backends.simulated.engine.timing import Jitter, Padding, Run
+from backends.simulated.engine.sequence import INTER_TOKEN_BOUNDS_S, STEP_TOKEN_BOUNDS, Event, Sequence, Stats
+from backends.simulated.engine.timing import Jitter, Padding, Pipeline, Run
 from policies.profile import Profile
 
-# Told of ended steps: how many, their total seconds, the sequences decoding, and the tokens reported by each.
-StepObserver = Callable[[int, float, int, int], None]
+_ROUNDING_S = 1e-9
 
 
 class Engine:
@@ -35,7 +34,7 @@ class Engine:
         padding: Padding | None = None,
         jitter: Jitter | None = None,
         max_waiting: int = 1_000_000,
-        on_steps: StepObserver | None = None,
+        pipeline: Pipeline | None = None,
     ) -> None:
         if min(profile.kv_tokens, profile.max_seqs, profile.chunk_tokens, block_tokens) < 1:
             raise ValueError("kv_tokens, max_seqs, chunk_tokens and block_tokens must be at least 1")
@@ -44,17 +43,23 @@ class Engine:
         self.steps = 0
         self.running: dict[Sequence, None] = {}  # oldest first
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
+        # The counts in each bucket of two of vLLM's histograms, and the sum of the first.
+        self.inter_token_counts = [0] * (len(INTER_TOKEN_BOUNDS_S) + 1)
+        self.step_token_counts = [0] * (len(STEP_TOKEN_BOUNDS) + 1)
+        self.inter_token_sum_s = 0.0
         self._max_waiting = max_waiting
-        self._on_steps = on_steps
+        self._pipeline = pipeline
+        self._seen_until_s = inf  # the step being planned knows nothing of what was submitted later
         self._cache = KvCache(profile.kv_tokens, block_tokens, profile.offload_tokens)
         self._loading: dict[Sequence, float] = {}  # with the time at which each is loaded, earliest first
-        self._run = Run(profile, padding, jitter)
+        self._run = Run(profile, padding, jitter, pipeline.weights_read_s if pipeline else 0.0)
         self._half_prefilled: Sequence | None = None
         self._last_chunks: list[Sequence] = []  # those whose prefill ends with this step
         self._decoding = self._context_tokens = 0
         self._finishes: list[tuple[int, int, Sequence]] = []  # finish step, tie-break, sequence
         self._decodes_begun = 0
         self._prompt_tokens = self._cached_tokens = self._generation_tokens = self._preemptions = 0
+        self._offloaded_tokens = 0
 
     def submit(self, now_s: float, *sequences: Sequence) -> None:
         """Queue sequences for the next step, which an idle engine starts at once."""
@@ -110,13 +115,15 @@ class Engine:
     def stats(self) -> Stats:
         """The figures as of the latest time given."""
         return Stats(
-            len(self.running),
-            len(self.waiting),
+            len(self.running) - len(self._loading),
+            len(self.waiting) + len(self._loading),
             1 - self._cache.free_tokens / self.profile.kv_tokens,
             self._prompt_tokens,
             self._cached_tokens,
             self._generation_tokens,
             self._preemptions,
+            self._offloaded_tokens,
+            len(self._loading),
         )
 
     def _schedule(self, now_s: float) -> None:
@@ -124,6 +131,8 @@ class Engine:
         preempted = cache.free_tokens < self._decoding
         while cache.free_tokens < self._decoding:
             self._preempt(next(reversed(self.running)))
+        if self._pipeline is not None:
+            self._seen_until_s = self._planned_s(now_s, self._pipeline) - self._overhead_s(self._pipeline)
         decoding = self._decoding
         budget = self.profile.chunk_tokens - decoding
         prefilling = prefill_tokens = 0
@@ -135,7 +144,7 @@ class Engine:
             if sequence is None:
                 break
             left = sequence.prompt_tokens + sequence.settled_output_tokens - sequence.computed_tokens
-            chunk = min(left, budget - prefill_tokens)
+            chunk = left if left < budget - prefill_tokens else budget - prefill_tokens
             prefilling += 1
             prefill_tokens += chunk
             pairs += chunk * (sequence.computed_tokens + chunk / 2)
@@ -145,19 +154,34 @@ class Engine:
             self._half_prefilled = sequence if chunk < left else None
             if chunk == left:
                 self._last_chunks.append(sequence)
-        run, loaded_s = self._run, next(iter(self._loading.values()), inf)
+        # This is when a sequence next becomes ready, by the end of its load or by reaching the scheduler.
+        run, ready_s = self._run, next(iter(self._loading.values())) if self._loading else inf
+        if self._pipeline is not None and self.waiting:
+            submitted_s = next(iter(self.waiting)).submitted_s
+            if submitted_s > self._seen_until_s + _ROUNDING_S:
+                ready_s = min(ready_s, max(submitted_s + self._overhead_s(self._pipeline), now_s))
         if not self.running or not (decoding or prefilling or preempted):
             run.steps = run.steps_done = 0
-            self.next_event_s = loaded_s
+            self.next_event_s = ready_s
             return
         steps = 1
         if not (prefilling or preempted):
             # Decoding only takes space, so whoever is waiting now cannot get in before the next finish.
             steps = min(self._finishes[0][0] - self.steps, cache.free_tokens // decoding)
         run.begin(now_s, self.steps, steps, decoding, self._context_tokens, prefilling, prefill_tokens, pairs)
-        if loaded_s != inf:
-            run.steps = run.steps_over_by(loaded_s) + 1
+        if ready_s != inf:
+            run.steps = run.steps_over_by(ready_s) + 1
         self.next_event_s = run.end_s(run.steps)
+
+    def _planned_s(self, now_s: float, pipeline: Pipeline) -> float:
+        """When the step that starts now was planned."""
+        run = self._run
+        if pipeline.async_scheduling and run.steps and (self._decoding or self._half_prefilled):
+            return run.end_s(run.steps - 1)
+        return now_s
+
+    def _overhead_s(self, pipeline: Pipeline) -> float:
+        return pipeline.request_overhead_s / self._run.speed
 
     def _next_to_prefill(self, now_s: float) -> Sequence | None:
         loading = self._loading
@@ -174,19 +198,21 @@ class Engine:
         if len(self.running) >= self.profile.max_seqs:
             return None
         sequence = next(iter(self.waiting))
+        if sequence.submitted_s > self._seen_until_s + _ROUNDING_S:
+            return None
         tokens = sequence.prompt_tokens + sequence.settled_output_tokens
         hits = self._cache.admit(sequence, tokens, spare_tokens=self._decoding)
         if hits is None:
             return None
         cached_tokens, offloaded_tokens = hits
-        if load_s := offloaded_tokens * self.profile.per_offload_token_s:
+        if load_s := offloaded_tokens * self.profile.per_offload_token_s / self._run.speed:
             self._loading[sequence] = max(next(reversed(self._loading.values()), now_s), now_s) + load_s
         del self.waiting[sequence]
         self.running[sequence] = None
         sequence.computed_tokens = cached_tokens
         if not sequence.preemptions:
             sequence.scheduled_s = now_s
-            sequence.cached_tokens = cached_tokens
+            sequence.cached_tokens, sequence.offloaded_tokens = hits
         return sequence
 
     def _preempt(self, sequence: Sequence) -> None:
@@ -233,11 +259,15 @@ class Engine:
 
     def _decode(self, steps: int) -> None:
         run = self._run
-        if self._on_steps is not None:
-            seconds = run.end_s(run.steps_done + steps) - run.end_s(run.steps_done)
-            prefilled = sum(each.prompt_tokens - each.cached_tokens + 1 for each in self._last_chunks)
-            self._on_steps(steps, seconds, self._decoding, self._decoding + prefilled)
         tokens = steps * self._decoding
+        self.inter_token_counts[bisect_left(INTER_TOKEN_BOUNDS_S, run.first_s)] += tokens
+        self.inter_token_sum_s += tokens * run.first_s
+        # vLLM counts a prompt whole, in the step that ends it, and leaves out a step that yields no token.
+        step_tokens = self._decoding
+        for each in self._last_chunks:
+            step_tokens += 1 if each.settled_output_tokens else each.prompt_tokens - each.cached_tokens + 1
+        if step_tokens:
+            self.step_token_counts[bisect_left(STEP_TOKEN_BOUNDS, step_tokens)] += steps
         run.steps_done += steps
         self.steps += steps
         self._context_tokens += tokens
@@ -264,6 +294,7 @@ class Engine:
             sequence.first_token_s = now_s
             self._prompt_tokens += sequence.prompt_tokens
             self._cached_tokens += sequence.cached_tokens
+            self._offloaded_tokens += sequence.offloaded_tokens
             events.append(Event("first-token", now_s, sequence))
         if not sequence.output_tokens:
             self._finish(now_s, sequence, events)

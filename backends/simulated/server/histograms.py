@@ -4,15 +4,14 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Sequence as Bounds
 
-from backends.simulated.engine import Sequence
+from backends.simulated.engine import Engine, Sequence
+from backends.simulated.engine.sequence import INTER_TOKEN_BOUNDS_S, STEP_TOKEN_BOUNDS
 
 _REQUEST_S = (0.3, 0.5, 0.8, 1, 1.5, 2, 2.5, 5, 10, 15, 20, 30, 40, 50, 60, 120, 240, 480, 960, 1920, 7680)
-_PER_TOKEN_S = (0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1, 2.5, 5, 7.5, 10, 20, 40, 80)
 _FIRST_TOKEN_S = (
     *(0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75),
     *(1, 2.5, 5, 7.5, 10, 20, 40, 80, 160, 640, 2560),
 )
-_STEP_TOKENS = (1, *(2**power for power in range(3, 15)))
 
 
 class Histogram:
@@ -22,9 +21,9 @@ class Histogram:
         self.counts = [0] * (len(bounds) + 1)
         self.total = 0.0
 
-    def observe(self, value: float, times: int = 1) -> None:
-        self.counts[bisect_left(self.bounds, value)] += times
-        self.total += value * times
+    def observe(self, value: float) -> None:
+        self.counts[bisect_left(self.bounds, value)] += 1
+        self.total += value
 
 
 class Histograms:
@@ -37,10 +36,10 @@ class Histograms:
             "request_generation_tokens": tokens,
             "request_prefill_kv_computed_tokens": tokens,
             "request_params_max_tokens": tokens,
-            "iteration_tokens_total": _STEP_TOKENS,
+            "iteration_tokens_total": STEP_TOKEN_BOUNDS,
             "time_to_first_token_seconds": _FIRST_TOKEN_S,
-            "inter_token_latency_seconds": _PER_TOKEN_S,
-            "request_time_per_output_token_seconds": _PER_TOKEN_S,
+            "inter_token_latency_seconds": INTER_TOKEN_BOUNDS_S,
+            "request_time_per_output_token_seconds": INTER_TOKEN_BOUNDS_S,
             "e2e_request_latency_seconds": _REQUEST_S,
             "request_queue_time_seconds": _REQUEST_S,
             "request_inference_time_seconds": _REQUEST_S,
@@ -51,10 +50,13 @@ class Histograms:
         self.by_name = {name: Histogram(each) for name, each in bounds.items()}
         self.finish_reasons: Counter[str] = Counter()
 
-    def record_steps(self, steps: int, seconds: float, decoding: int, tokens_each: int) -> None:
-        self.by_name["inter_token_latency_seconds"].observe(seconds / steps, steps * decoding)
-        if tokens_each:  # vLLM does not log a step that yields no output
-            self.by_name["iteration_tokens_total"].observe(tokens_each, steps)
+    def copy_steps(self, engine: Engine) -> None:
+        """The engine counts its steps itself, because the fleet simulator's scrapes need them too."""
+        gaps, steps = self.by_name["inter_token_latency_seconds"], self.by_name["iteration_tokens_total"]
+        stats = engine.stats()
+        gaps.counts, gaps.total = engine.inter_token_counts, engine.inter_token_sum_s
+        steps.counts = engine.step_token_counts
+        steps.total = stats.prompt_tokens - stats.cached_tokens + stats.generation_tokens
 
     def record_first_token(self, sequence: Sequence) -> None:
         self.by_name["time_to_first_token_seconds"].observe(sequence.first_token_s - sequence.submitted_s)

@@ -18,6 +18,8 @@ _OLD_NAMES = {
     "inter_token_latency_seconds": "time_per_output_token_seconds",
 }
 _ONLY_NEW = {
+    "external_prefix_cache_queries_total",
+    "external_prefix_cache_hits_total",
     "num_requests_waiting_by_reason",
     "prompt_tokens_by_source_total",
     "prompt_tokens_cached_total",
@@ -64,6 +66,7 @@ def _samples(runner: Runner, rank: int, options: Options) -> Iterator[Sample]:
     for reason in _FINISH_REASONS:
         finished = runner.histograms.finish_reasons[reason]
         yield "request_success_total", "counter", "", f'{engine},finished_reason="{reason}",{model}', finished
+    runner.histograms.copy_steps(runner.engine)
     for family, histogram in runner.histograms.by_name.items():
         for bound, count in zip(histogram.bound_labels, accumulate(histogram.counts), strict=True):
             yield family, "histogram", "_bucket", f'{engine},le="{bound}",{model}', count
@@ -74,14 +77,20 @@ def _samples(runner: Runner, rank: int, options: Options) -> Iterator[Sample]:
 
 def _figures(stats: Stats, rank: int, options: Options) -> list[tuple[str, str, float]]:
     waiting = _reported(options.reported_waiting, rank, stats.waiting)
+    deferred = min(stats.loading, waiting)
+    local_hit_tokens = stats.cached_tokens - stats.offloaded_tokens
+    # The offload tier is asked only for what the accelerator's own cache lacks.
+    asked_tokens = stats.prompt_tokens - local_hit_tokens if options.profile.offload_tokens else 0
     return [
         ("num_requests_running", "", _reported(options.reported_running, rank, stats.running)),
         ("num_requests_waiting", "", waiting),
-        ("num_requests_waiting_by_reason", ',reason="capacity"', waiting),
-        ("num_requests_waiting_by_reason", ',reason="deferred"', 0),
+        ("num_requests_waiting_by_reason", ',reason="capacity"', waiting - deferred),
+        ("num_requests_waiting_by_reason", ',reason="deferred"', deferred),
         ("kv_cache_usage_perc", "", _reported(options.reported_kv_usage, rank, stats.kv_usage)),
         ("prefix_cache_queries_total", "", stats.prompt_tokens if options.prefix_caching else 0),
-        ("prefix_cache_hits_total", "", stats.cached_tokens),
+        ("prefix_cache_hits_total", "", local_hit_tokens),
+        ("external_prefix_cache_queries_total", "", asked_tokens),
+        ("external_prefix_cache_hits_total", "", stats.offloaded_tokens),
         ("num_preemptions_total", "", stats.preemptions),
         ("prompt_tokens_total", "", stats.prompt_tokens),
         (
@@ -89,8 +98,8 @@ def _figures(stats: Stats, rank: int, options: Options) -> list[tuple[str, str, 
             ',source="local_compute"',
             stats.prompt_tokens - stats.cached_tokens,
         ),
-        ("prompt_tokens_by_source_total", ',source="local_cache_hit"', stats.cached_tokens),
-        ("prompt_tokens_by_source_total", ',source="external_kv_transfer"', 0),
+        ("prompt_tokens_by_source_total", ',source="local_cache_hit"', local_hit_tokens),
+        ("prompt_tokens_by_source_total", ',source="external_kv_transfer"', stats.offloaded_tokens),
         ("prompt_tokens_cached_total", "", stats.cached_tokens),
         ("generation_tokens_total", "", stats.generation_tokens),
     ]

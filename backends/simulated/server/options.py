@@ -33,6 +33,9 @@ FIXED_AT_START = frozenset(
         "padding",
         "jitter",
         "seed",
+        "async_scheduling",
+        "request_overhead_s",
+        "weights_read_s",
     }
 )
 
@@ -53,6 +56,9 @@ class Options:
     padding: bool = False  # round steps up to a TPU's compiled shapes
     jitter: float = 0.0  # sigma of a log-normal factor on each step
     seed: int = 0  # of the jitter
+    async_scheduling: bool = False  # these three are the fields of the engine's `Pipeline`
+    request_overhead_s: float = 0.0
+    weights_read_s: float = 0.0
     time_scale: float = 1.0  # real seconds for each modelled second; 0 answers at once
     speed: float = 1.0  # 0.5 is twice as slow
 
@@ -87,9 +93,11 @@ class Options:
         for name in ("engines", "block_tokens", "max_model_len", "stream_interval", "speed"):
             if not getattr(self, name) > 0:
                 raise ValueError(f"{name} must be above zero")
-        for name in ("time_scale", "jitter", "log_size"):
+        for name in ("time_scale", "jitter", "log_size", "request_overhead_s", "weights_read_s"):
             if not getattr(self, name) >= 0:
                 raise ValueError(f"{name} cannot be negative")
+        if not (self.profile.offload_tokens >= 0 and self.profile.per_offload_token_s >= 0):
+            raise ValueError("offload_tokens and per_offload_token_s cannot be negative")
         if not 1 <= self.natural_tokens[0] <= self.natural_tokens[1]:
             raise ValueError("natural_tokens must be a range that starts at 1 or more")
         for reported in (self.reported_running, self.reported_waiting, self.reported_kv_usage):

@@ -4,7 +4,7 @@ import asyncio
 import time
 from math import inf
 
-from backends.simulated.engine import Engine, Jitter, Padding, Sequence
+from backends.simulated.engine import Engine, Jitter, Padding, Pipeline, Sequence
 from backends.simulated.server.histograms import Histograms
 from backends.simulated.server.jobs import Job
 from backends.simulated.server.options import Options
@@ -40,7 +40,7 @@ class Runner:
             block_tokens=options.block_tokens,
             padding=Padding() if options.padding else None,
             jitter=Jitter(options.jitter, options.seed + rank) if options.jitter else None,
-            on_steps=self.histograms.record_steps,
+            pipeline=Pipeline(options.async_scheduling, options.request_overhead_s, options.weights_read_s),
         )
         self._epoch_s = time.monotonic()
         self._timer: asyncio.TimerHandle | None = None

@@ -5,7 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from backends.simulated import Engine, Jitter, Padding, Sequence
+from backends.simulated import Engine, Jitter, Padding, Pipeline, Sequence
+from backends.simulated.engine.sequence import INTER_TOKEN_BOUNDS_S, STEP_TOKEN_BOUNDS
 from backends.simulated.engine.timing import JITTER_PERIOD_STEPS
 from policies.profile import Profile, Shape
 
@@ -76,7 +77,7 @@ def test_the_newest_sequence_is_preempted_and_recomputed():
     # Space runs out after 11 tokens each. The newer one's other 19 follow the older one's end.
     assert run(engine, older, newer) == [(1, 30), (1, 49)]
     assert (older.preemptions, newer.preemptions) == (0, 1)
-    assert engine.stats() == (0, 0, 0, 80, 0, 60, 1)
+    assert engine.stats() == (0, 0, 0, 80, 0, 60, 1, 0, 0)
 
 
 def test_an_abort_frees_the_place_from_the_next_step():
@@ -168,9 +169,103 @@ def test_misuse_is_refused():
 
 
 def test_a_long_decode_is_one_jump():
-    jumps = []
-    run(Engine(UNIT, on_steps=lambda steps, *_: jumps.append(steps)), Sequence(5, 9000))
-    assert jumps == [1, 8999]
+    engine = Engine(UNIT)
+    engine.submit(0, Sequence(5, 9000))
+    engine.advance(1)
+    assert engine.next_event_s == 9000
+
+
+def test_steps_are_counted_as_vllm_counts_them():
+    engine = Engine(UNIT)
+    run(engine, Sequence(250, 4))
+    # The prompt's first two steps yield nothing, and its third is counted as all of it.
+    by_bound = dict(zip(STEP_TOKEN_BOUNDS, engine.step_token_counts, strict=False))
+    assert {bound: count for bound, count in by_bound.items() if count} == {1: 3, 256: 1}
+    assert engine.inter_token_counts[INTER_TOKEN_BOUNDS_S.index(1)] == sum(engine.inter_token_counts) == 3
+
+
+@pytest.mark.parametrize(
+    ("pipeline", "idle_s", "busy_s"),
+    [
+        (Pipeline(), 1, 5),
+        (Pipeline(async_scheduling=True), 1, 6),
+        (Pipeline(request_overhead_s=0.75), 1.75, 5.75),
+        (Pipeline(async_scheduling=True, request_overhead_s=0.75), 1.75, 6.75),
+    ],
+)
+def test_a_pipeline_delays_first_tokens(pipeline, idle_s, busy_s):
+    engine, first = Engine(UNIT, pipeline=pipeline), Sequence(5, 20)
+    engine.submit(0, first)
+    engine.advance(3.5)
+    [(second_s, _)] = run(engine, Sequence(5, 1), at_s=3.5)
+    assert (first.first_token_s, second_s) == (idle_s, busy_s)
+
+
+@pytest.mark.parametrize(("prompt_tokens", "first_s"), [(10, 1), (50, 1), (90, 1.4)])
+def test_prefill_overlaps_the_reading_of_weights(prompt_tokens, first_s):
+    engine = Engine(replace(UNIT, per_prefill_token_s=0.01), pipeline=Pipeline(weights_read_s=0.5))
+    assert run(engine, Sequence(prompt_tokens, 3)) == [pytest.approx((first_s, first_s + 2))]
+
+
+def conversation(number, output_tokens=1):
+    """Its prompt is eight blocks and one token."""
+    return Sequence(81, output_tokens, range(100 * number, 100 * number + 8))
+
+
+def offloaded(offload_tokens=1000, conversations=3):
+    """An engine whose own cache has lost conversation 0. Loading that takes 4 s. It is idle by 100 s."""
+    profile = replace(UNIT, kv_tokens=170, offload_tokens=offload_tokens, per_offload_token_s=0.05)
+    engine = Engine(profile, block_tokens=10)
+    for number in range(conversations):
+        run(engine, conversation(number), at_s=10 * number)
+    return engine
+
+
+def test_a_hit_in_the_offload_tier_is_loaded_and_not_computed():
+    engine, again = offloaded(), conversation(0)
+    assert run(engine, again, at_s=100) == [(105, 105)]
+    assert (again.cached_tokens, again.offloaded_tokens, engine.stats().offloaded_tokens) == (80, 80, 80)
+    assert run(engine, resident := conversation(0), at_s=200) == [(201, 201)]
+    assert (resident.cached_tokens, resident.offloaded_tokens) == (80, 0)
+
+
+def test_a_load_counts_as_waiting_and_holds_nobody_up():
+    engine, again, other = offloaded(), conversation(0), Sequence(5, 9)
+    engine.submit(100, again)
+    engine.submit(100.5, other)
+    engine.advance(102)
+    stats = engine.stats()
+    assert (stats.running, stats.waiting, stats.loading) == (1, 1, 1)
+    engine.advance(inf)
+    assert (other.first_token_s, other.finished_s, again.first_token_s) == (101.5, 109.5, 105.5)
+
+
+def test_loads_take_turns_and_follow_the_engines_speed():
+    engine = offloaded(conversations=5)
+    engine.set_speed(100, 2)
+    assert run(engine, conversation(0), conversation(1), at_s=100) == [(102.5, 102.5), (104.5, 104.5)]
+
+
+@pytest.mark.parametrize(("offload_tokens", "cached_tokens"), [(0, 0), (160, 0), (190, 30), (240, 80)])
+def test_the_offload_tier_evicts_the_oldest_prompt_from_its_end(offload_tokens, cached_tokens):
+    run(offloaded(offload_tokens), again := conversation(0), at_s=100)
+    assert again.cached_tokens == cached_tokens
+
+
+def test_an_abort_during_a_load_frees_its_space():
+    engine, again = offloaded(), conversation(0)
+    engine.submit(100, again)
+    engine.abort(101, again)
+    assert engine.advance(inf) == []
+    assert (engine.stats()[:3], engine.next_event_s) == ((0, 0, 0), inf)
+
+
+def test_a_sequence_preempted_during_its_load_still_finishes():
+    engine, growing, again = offloaded(), Sequence(87, 20), conversation(0, 3)
+    run(engine, growing, again, at_s=100)
+    assert (again.preemptions, again.finished, growing.finished_s) == (1, True, 120)
+    assert again.first_token_s > growing.finished_s
+    assert engine.stats()[:3] == (0, 0, 0)
 
 
 submits = st.tuples(st.just("submit"), st.integers(1, 120), st.integers(0, 80), st.integers(0, 2))
@@ -220,12 +315,14 @@ def play(engine, script, *, one_by_one):
     chunk_tokens=st.sampled_from([4, 32, 256]),
     padding=st.sampled_from([None, Padding()]),
     jitter=st.sampled_from([None, JITTER]),
+    offload_tokens=st.sampled_from([0, 160]),
+    pipeline=st.sampled_from([None, Pipeline(async_scheduling=True, weights_read_s=0.004)]),
 )
-def test_skipping_equals_stepping_one_by_one(script, kv_tokens, max_seqs, chunk_tokens, padding, jitter):
-    profile = replace(FULL, kv_tokens=kv_tokens, max_seqs=max_seqs, chunk_tokens=chunk_tokens)
+def test_skipping_equals_stepping_one_by_one(script, padding, jitter, pipeline, **limits):
+    profile = replace(FULL, per_offload_token_s=1e-3, **limits)
+    options = {"block_tokens": 8, "padding": padding, "jitter": jitter, "pipeline": pipeline}
     (skipped, skipped_figures), (stepped, stepped_figures) = (
-        play(Engine(profile, block_tokens=8, padding=padding, jitter=jitter), script, one_by_one=one_by_one)
-        for one_by_one in (False, True)
+        play(Engine(profile, **options), script, one_by_one=one_by_one) for one_by_one in (False, True)
     )
     assert skipped_figures == stepped_figures
     assert [(kind, each.tag) for kind, _, each in skipped] == [(kind, each.tag) for kind, _, each in stepped]

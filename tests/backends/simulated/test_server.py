@@ -6,9 +6,12 @@ from pathlib import Path
 
 import httpx
 import pytest
+from msgspec.structs import replace
 from prometheus_client.parser import text_string_to_metric_families
 
+from backends.metrics import parse_scrape
 from backends.simulated import DEFAULT_PROFILE, Engine, Sequence, SimulatedServer
+from gateway.translation import reading_of
 
 CHAT = "/v1/chat/completions"
 BODY = {"model": "simulated", "messages": [{"role": "user", "content": "Hi"}]}
@@ -212,6 +215,20 @@ async def test_several_engines_share_the_load_and_report_apart(serve):
         async with client.stream("POST", CHAT, json=body):
             assert (await scrape(client))["num_requests_running"] == [1, 1]
     assert (await client.post(CHAT, json=BODY, headers={"x-data-parallel-rank": "2"})).status_code == 400
+
+
+async def test_hits_in_the_offload_tier_are_reported_as_vllm_reports_them(serve):
+    profile = replace(DEFAULT_PROFILE, kv_tokens=170, offload_tokens=1000, per_offload_token_s=60.0)
+    _, client = await serve(profile=profile, prompt_tokens_details=True)
+    for token in (1, 2, 1):
+        reply = await client.post("/v1/completions", json={"prompt": [token] * 161, "max_tokens": 3})
+    assert reply.json()["usage"]["prompt_tokens_details"]["cached_tokens"] == 160
+    found = await scrape(client)
+    assert found["prompt_tokens_by_source_total"] == [2 * 161 + 1, 0, 160]
+    assert (found["prefix_cache_hits_total"], found["external_prefix_cache_hits_total"]) == ([0], [160])
+    reading = reading_of(parse_scrape((await client.get("/metrics")).content))
+    assert (reading.cached_tokens_total, reading.offloaded_tokens_total) == (160, 160)
+    assert (sum(reading.inter_token_s.counts), sum(reading.step_tokens.counts)) == (6, 9)
 
 
 async def test_figures_can_be_overridden_and_frozen(serve):

@@ -2,7 +2,7 @@
 
 import math
 
-from msgspec.structs import astuple
+from msgspec.structs import astuple, replace
 
 from backends.metrics import parse_scrape
 
@@ -19,11 +19,18 @@ SEEDS = [
     b'kv_cache_size_tokens="2048",num_gpu_blocks="16"} 1.0\n'
     b'vllm:cache_config_info{block_size="16",engine="1",num_gpu_blocks="16"} 1.0\n'
     b'process_start_time_seconds{job="a"} 5\n',
+    b'vllm:iteration_tokens_total_bucket{engine="0",le="8.0"} 3.0\n'
+    b'vllm:iteration_tokens_total_bucket{engine="0",le="+Inf"} 5.0\n'
+    b'vllm:num_requests_waiting_by_reason{engine="0",reason="deferred"} 1.0\n',
 ]
 
 
 def check(data):
     scrape = parse_scrape(data)
-    assert all(figure is None or (figure >= 0 and math.isfinite(figure)) for figure in astuple(scrape))
+    figures = list(astuple(replace(scrape, inter_token_s=None, step_tokens=None)))
+    for histogram in filter(None, (scrape.inter_token_s, scrape.step_tokens)):
+        assert len(histogram.counts) == len(histogram.bounds) + 1
+        figures += [*histogram.bounds, *histogram.counts]
+    assert all(figure is None or (figure >= 0 and math.isfinite(figure)) for figure in figures)
     assert (scrape.kv_usage or 0) <= 1 and 0 not in (scrape.kv_tokens, scrape.block_tokens)
     assert parse_scrape(b"other 1\n%b\nvllm:num_requests_running_other 7\n" % data) == scrape

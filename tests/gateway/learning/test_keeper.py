@@ -1,3 +1,4 @@
+from math import inf
 from pathlib import Path
 
 import msgspec
@@ -10,6 +11,7 @@ from gateway.learning.stored import FILE_NAME, Stored
 from policies.prediction import OutputPredictor, PromptEstimator, output_kind
 from policies.profile import Profile
 from policies.replica import Replica
+from policies.room import Reading
 from policies.tariff import Tariff
 
 VERSION_1 = (Path(__file__).parent / "fixtures" / "version1.json").read_bytes()
@@ -29,6 +31,7 @@ async def test_a_version_1_file_is_still_read(tmp_path):
     _, profiles, prompts, outputs = await started(tmp_path)
     profiles.follow(replica := Replica("gpu", Tariff(START, 0.05)), ("qwen",))
     assert (replica.tariff.profile, replica.learner.samples) == (LEARNED, 500)
+    assert replica.learner.measured == set()  # That release did not tell a guess from a measurement.
     assert prompts.estimate("search", "qwen", 7000, 0) == 3500
     assert outputs.predict(output_kind("search", "qwen", 100, 1000), 0, 0, 1000) == 42
 
@@ -41,6 +44,21 @@ async def test_an_entry_is_for_one_name_starting_profile_and_model(tmp_path, nam
     _, profiles, _, _ = await started(tmp_path)
     profiles.follow(replica := Replica(name, Tariff(start, 0.05)), (model,))
     assert replica.tariff.profile == start
+
+
+async def test_a_limit_that_was_measured_is_still_enforced_after_a_restart(tmp_path):
+    keeper, profiles, _, _ = await started(tmp_path)
+    profiles.follow(before := Replica("gpu", Tariff(START, 0.05)), ("qwen",))
+    before.scraped(Reading(0, 0), True, 0.0)
+    assert before.room.sequence_limit == inf
+    for scrape in range(1, 7):
+        before.scraped(Reading(48, 9, 0.1, generation_tokens_total=2000 * scrape), True, scrape / 2)
+    await keeper.close()
+    _, profiles, _, _ = await started(tmp_path, (tmp_path / FILE_NAME).read_bytes())
+    profiles.follow(after := Replica("gpu", Tariff(START, 0.05)), ("qwen",))
+    after.scraped(Reading(0, 0), True, 0.0)
+    assert (after.tariff.profile.max_seqs, after.room.sequence_limit) == (48, 49)
+    assert after.learner.measured == {"max_seqs"}
 
 
 async def test_a_backend_that_changes_its_model_starts_over(tmp_path):
