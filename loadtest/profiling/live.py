@@ -40,7 +40,7 @@ def measure_server(
 ) -> Measurement:
     """A sweep that Ctrl-C or a failure cuts short gives what it has, if that is enough to fit."""
     sweep = Sweep(given, budget_s, on_burst)
-    measurement = Measurement(f"sweep of {address.api_url}", [], given)
+    measurement = Measurement(f"sweep of {address.api_url}", [], given, timings_to_prove_speed=2)
     warnings = measurement.warnings
 
     async def run() -> None:

@@ -3,7 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-COEFFICIENTS = ("base_s", "per_prefill_token_s", "per_decode_seq_s", "per_kv_token_s", "per_attention_pair_s")
+from policies import learner
+
+COEFFICIENTS = learner.COEFFICIENTS
 USUAL_CHUNK_TOKENS = 2048
 
 Basis = Literal["given", "reported", "measured", "inferred", "at least", "unknown"]
@@ -65,3 +67,5 @@ class Measurement:
     chips: int | None = None
     precision: str | None = None
     warnings: list[str] = field(default_factory=list)
+    # A client or a server that stalls delivers tokens in a rush, so one of a sweep's timings proves nothing.
+    timings_to_prove_speed: int = 1

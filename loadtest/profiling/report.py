@@ -70,9 +70,7 @@ def _physical_warnings(measurement: Measurement, weights: ModelWeights | None) -
     if hardware is None or measurement.chips is None:
         return ["the hardware's limits were not checked; that needs --chips, and --hardware from the catalog"]
     bits = bits_of(measurement.precision) or weights.bits or _USUAL_BITS
-    return impossible_results(
-        measurement.timings, hardware, measurement.chips, weights.active_parameters, bits
-    )
+    return impossible_results(measurement, hardware, measurement.chips, weights.active_parameters, bits)
 
 
 def profile_text(report: dict[str, Any], *, as_json: bool) -> str:

@@ -6,6 +6,7 @@ from typing import Protocol
 
 from backends.metrics import Scrape
 from loadtest.profiling.bursts import Burst, TokenTimes, find_chunk_tokens
+from loadtest.profiling.fitting import relative_rows, solve
 from loadtest.profiling.measurement import USUAL_CHUNK_TOKENS, Limit, Limits, Load, Timing
 from loadtest.profiling.next_load import SMALLEST, Room, next_load
 
@@ -17,6 +18,8 @@ _BURST_SHARE = 0.1
 _KV_SHARE = 0.9
 _SETTLE_POLLS, _SETTLE_POLL_S = 20, 0.25
 _OTHERS_SHARE = 0.02  # of the sweep's own tokens
+_SUSPECT_ERROR = 0.3
+_FEWEST_BURSTS_TO_JUDGE = 12
 
 
 class Server(Protocol):
@@ -39,6 +42,7 @@ class Sweep:
         self.has_metrics = False
         self.saw_others = False
         self._limits = given
+        self._repeated: set[Load] = set()
         self._budget_s = budget_s
         self._on_burst = on_burst  # also hears the share of the budget that is spent
 
@@ -80,10 +84,15 @@ class Sweep:
         counted_before = _tokens_counted(await _settle(server))
         sent_tokens = 0
         while (left_s := deadline_s - server.now_s()) > 0:
-            load = next_load(self.bursts, room, min(self._budget_s * _BURST_SHARE, left_s * 0.8))
+            suspect = self._find_suspect()
+            within_s = min(self._budget_s * _BURST_SHARE, left_s * 0.8)
+            load = suspect.load if suspect else next_load(self.bursts, room, within_s)
             if load is None or (times := await server.burst(load, left_s)) is None:
                 return
             burst = Burst.from_times(load, times)
+            if suspect:
+                self._repeated.add(load)
+                self.bursts.remove(suspect)
             self.bursts.append(burst)
             may_have_filled_kv = not burst.overlapped and load.input_tokens > load.output_tokens
             if may_have_filled_kv and not self._limits.kv_tokens.value:
@@ -93,6 +102,19 @@ class Sweep:
                 allowance = sent_tokens * _OTHERS_SHARE + SMALLEST.resident_tokens
                 self.saw_others |= counted - counted_before > sent_tokens + allowance
             self._on_burst(burst, min(1.0, 1 - (deadline_s - server.now_s()) / self._budget_s))
+
+    def _find_suspect(self) -> Burst | None:
+        """The burst that the fit misses most, if by so much that it may have stalled. Each is redone once."""
+        if len(self.bursts) < _FEWEST_BURSTS_TO_JUDGE or not (timings := self.timings):
+            return None
+        rows = relative_rows(timings)
+        errors = abs(rows @ solve(rows) - 1)
+        misses = [
+            (error, timing.run)
+            for error, timing in zip(errors, timings, strict=True)
+            if error > _SUSPECT_ERROR and timing.load not in self._repeated
+        ]
+        return self.bursts[max(misses)[1]] if misses else None
 
 
 async def _find_max_seqs(server: Server, context_tokens: int, within_s: float) -> Limit:

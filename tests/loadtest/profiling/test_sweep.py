@@ -6,11 +6,13 @@ from math import inf
 import pytest
 from msgspec.structs import replace
 
+from backends.catalog.hardware import HARDWARE
 from backends.catalog.priors import REFERENCE_GPU, REFERENCE_TPU
 from backends.metrics import Scrape
 from backends.simulated import Engine, Jitter, Sequence
 from loadtest.profiling.fitting import fit_timings
-from loadtest.profiling.measurement import COEFFICIENTS, Limit, Limits
+from loadtest.profiling.measurement import COEFFICIENTS, Limit, Limits, Load, Measurement, Timing, Work
+from loadtest.profiling.physics import impossible_results
 from loadtest.profiling.sweep import Sweep
 from policies.profile import Profile
 
@@ -136,6 +138,35 @@ async def test_a_server_without_metrics_is_fitted_though_its_cache_fills():
 
 async def test_tokens_that_the_sweep_did_not_send_are_noticed():
     assert (await swept(EngineServer(ONE_CORE, others_tokens_per_s=20), 2048, 60)).saw_others
+
+
+class StallingServer(EngineServer):
+    """Its first burst of many requests starts late, and then delivers its tokens twice as fast."""
+
+    stalled = None
+
+    async def burst(self, load, within_s):
+        times = await super().burst(load, within_s)
+        if self.stalled is None and load.concurrency >= 8:
+            self.stalled = load
+            end_s = max(map(max, times))
+            times = [[(at_s + end_s) / 2 for at_s in each] for each in times]
+        return times
+
+
+async def test_a_stalled_burst_is_measured_again():
+    server = StallingServer(REFERENCE_GPU)
+    sweep = await swept(server, budget_s=60)
+    assert [each.load for each in sweep.bursts].count(server.stalled) == 1
+    assert max(map(abs, fit_timings(sweep.timings).errors)) < 0.05
+
+
+@pytest.mark.parametrize(("rushed", "warnings"), [(1, 0), (2, 1)])
+def test_one_of_a_sweeps_timings_does_not_prove_that_the_hardware_was_beaten(rushed, warnings):
+    steps_s = [0.00397] * rushed + [0.0063] * 5
+    timings = [Timing(run, Load(1, 16, 2), Work(1, 0, 1, 16, 0), each, 1) for run, each in enumerate(steps_s)]
+    measurement = Measurement("sweep", timings, Limits(), timings_to_prove_speed=2)
+    assert len(impossible_results(measurement, HARDWARE["h100"], 1, 6.95e9, 16)) == warnings
 
 
 async def test_a_cancelled_sweep_keeps_its_bursts():
