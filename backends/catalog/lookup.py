@@ -115,7 +115,8 @@ def fit_for(model: Model, hardware: str, chips: int, precision: str) -> NamedPro
     sweep = _SWEEP_NAMES.get((model.name, precision))
     if sweep is None or _shape_of(model) != _shape_of(MODELS[model.name]):
         return None
-    return PROFILES.get(f"{sweep}-{hardware}-{chips}")
+    fit = PROFILES.get(f"{sweep}-{hardware}-{chips}")
+    return fit if fit and fit.is_stock_model else None
 
 
 def _read_model(path: Path) -> Model:

@@ -1,4 +1,4 @@
-"""Named profiles: one for each published sweep of a model on a replica."""
+"""Named profiles: one for each sweep of a model on a replica."""
 
 from collections.abc import Mapping
 from typing import Literal
@@ -8,8 +8,9 @@ from msgspec import Struct
 from backends.catalog.hardware import HARDWARE
 from backends.catalog.sweeps import SWEEPS, KvBasis, Row, Sweep
 from policies.profile import Profile
+from policies.room import USUAL_MAX_SEQS
 
-MAX_SEQS = 256  # no source publishes its sequence limit
+MAX_SEQS = USUAL_MAX_SEQS
 CHUNK_TOKENS = 2048  # of priors and estimates; a sweep has its own
 
 
@@ -26,6 +27,7 @@ class NamedProfile(Struct, frozen=True):
     max_concurrency: int  # the measured range, beyond which the profile is extrapolated
     max_input_tokens: int
     caveat: str
+    is_stock_model: bool
 
 
 def _named_profile(sweep: Sweep, row: Row) -> NamedProfile:
@@ -44,7 +46,7 @@ def _named_profile(sweep: Sweep, row: Row) -> NamedProfile:
             per_kv_token_s=kv_token_ns / 1e9,
             per_attention_pair_s=attention_pair_ns / 1e9,
             kv_tokens=kv_tokens,
-            max_seqs=MAX_SEQS,
+            max_seqs=sweep.max_seqs or MAX_SEQS,
             chunk_tokens=sweep.chunk_tokens,
         ),
         basis="fitted" if row.error_pct else "estimated",
@@ -55,6 +57,7 @@ def _named_profile(sweep: Sweep, row: Row) -> NamedProfile:
         max_concurrency=row.max_concurrency,
         max_input_tokens=row.max_input_tokens,
         caveat=sweep.caveat,
+        is_stock_model=sweep.is_stock_model,
     )
 
 

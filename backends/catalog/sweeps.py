@@ -1,15 +1,16 @@
-"""The step model, fitted to other people's published benchmarks. All four sources are Apache-2.0.
+"""The step model, fitted to published benchmarks, whose four sources are Apache-2.0, and to our own H100.
 
 Each row is a non-negative least-squares fit, on relative error, to the request latencies of one
 closed-loop sweep. Runs that queued for KV space were left out. A zero means that the sweep could
-not tell that term from the others.
+not tell that term from the others. Our own row is fitted to open-loop traffic, by `fit_profile` in
+`loadtest.routing_bench.recordings`.
 """
 
 from typing import Literal, NamedTuple
 
 from backends.catalog import memory
 
-KvBasis = Literal["published", "inferred", "estimated"]
+KvBasis = Literal["published", "reported", "inferred", "estimated"]
 
 
 class Row(NamedTuple):
@@ -30,6 +31,8 @@ class Sweep(NamedTuple):
     chunk_tokens: int  # assumed in the fit; most sources do not state it
     rows: tuple[Row, ...]
     caveat: str = ""
+    max_seqs: int | None = None  # no other source publishes its sequence limit
+    is_stock_model: bool = True  # or it was altered, and the fit must not stand in for the model
 
 
 _NVIDIA = "NVIDIA, ai-dynamo/aiconfigurator"
@@ -37,6 +40,7 @@ _SGLANG = "sgl-project/sglang-jax"
 _XBILL9 = "xbill9/gemma4-dev"
 _GOOGLE = "Google, AI-Hypercomputer/tpu-recipes"
 
+_ALTERED = "dummy weights, a third of the model's vocabulary, and a KV cache set to 41 GB"
 _RIVAL = "measured in September 2025 by another engine's authors; vLLM is probably faster now"
 _MIXTURE = "a mixture of experts, whose terms the fit separates poorly"
 _CACHED = "few runs, some of them helped by the prefix cache"
@@ -92,6 +96,20 @@ SWEEPS = (
                 256,
                 8192,
                 (600_000, "inferred"),
+            ),
+        ),
+    ),
+    Sweep(
+        "qwen3-8b",
+        memory.QWEN3_8B,
+        "Farebox's own recordings",
+        chunk_tokens=8192,
+        caveat=_ALTERED,
+        max_seqs=1024,
+        is_stock_model=False,
+        rows=(
+            Row(
+                "h100", 1, (6.243, 22.26, 11.3, 46.68, 0.771), (7.4, 263), 245, 14_050, (276_704, "reported")
             ),
         ),
     ),

@@ -53,7 +53,9 @@ def test_scaling_predicts_the_fitted_replicas(chips):
 @pytest.mark.parametrize("name", HARDWARE)
 def test_estimates_are_positive_and_improve_with_chips(name):
     profiles = [estimate_profile(HARDWARE[name], chips) for chips in (1, 2, 3, 8, 256)]
-    assert all(value > 0 for profile in profiles for value in astuple(profile))
+    assert all(
+        value > 0 for profile in profiles for value in astuple(profile)[:8]
+    )  # all but the offload tier
     for fewer, more in pairwise(profiles):
         assert more.base_s < fewer.base_s
         assert more.kv_tokens >= fewer.kv_tokens

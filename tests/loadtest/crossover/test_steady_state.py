@@ -41,7 +41,10 @@ def test_the_arithmetic_agrees_with_the_simulated_engine(profile, load):
 
 
 @pytest.mark.parametrize(
-    "fit", [each for each in PROFILES.values() if each.basis == "fitted"], ids=lambda each: each.name
+    "fit",
+    # The one altered model was fitted to recordings, and is tested against those.
+    [each for each in PROFILES.values() if each.basis == "fitted" and each.is_stock_model],
+    ids=lambda each: each.name,
 )
 def test_each_fit_agrees_with_the_runs_that_the_catalog_keeps(fit):
     errors = [
