@@ -24,7 +24,7 @@ from loadtest.traces.request import BLOCK_TOKENS, TraceRequest
 from loadtest.traces.sessions import Session
 from policies.profile import Profile
 
-# These bound the time of a run, in which each user sends a turn about once a minute.
+# These bound the time of a run.
 _TRIAL_TURNS = 3000
 _CONFIRMING_TURNS = 6000
 _SHORTEST_SCORED_S = 600.0
@@ -102,7 +102,7 @@ class UserChecker(Checker):
         return few_are_late and (result.overdue or 0.0) <= MOST_OVERDUE
 
     def _task(self, fleet: Fleet, count: int, turns: int) -> UsersTask:
-        """It scores about so many turns. A few replicas stand in for many, with their share of users."""
+        """The run is long enough for `turns`. A few replicas may stand in, with their share of users."""
         few, users = self._stand_in(fleet, count), self.traffic.users
         share = (
             self._guess_users(few) / self._guess_users(fleet) if fleet.members else _STAND_IN_USERS / count

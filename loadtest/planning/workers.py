@@ -56,7 +56,7 @@ def runner_for(requests: int) -> Iterator[Runner]:
         return
     pool = ProcessPoolExecutor(processes, multiprocessing.get_context("spawn"), _start_worker)
     try:
-        yield lambda tasks: list(pool.map(_run, tasks))
+        yield lambda tasks: list(pool.map(_run_in_worker, tasks))
     finally:
         pool.shutdown(cancel_futures=True)
 
@@ -73,6 +73,14 @@ def _run(task: Task | UsersTask) -> Result:
     hosted = {backend.name for backend in task.scenario.backends if backend.token_prices}
     charges_nano = [outcome.fare_nano if outcome.backend in hosted else 0 for outcome in run.outcomes]
     return Result([not outcome.on_time for outcome in run.outcomes], charges_nano, run.abandoned, overdue)
+
+
+def _run_in_worker(task: Task | UsersTask) -> Result:
+    result = _run(task)
+    if isinstance(task, UsersTask):
+        # A finished simulation is a reference cycle, and one of long prompts holds tens of megabytes.
+        gc.collect()
+    return result
 
 
 def _start_worker() -> None:
