@@ -14,12 +14,12 @@ from farebox.endpoint_options import (
     checked_ca_file,
     read_key,
 )
-from farebox.options import Format, FormatOption, check_speed
+from farebox.options import Format, FormatOption, UsersOption, check_speed
 from farebox.progress import note
 from policies.errors import FareboxError, InputError
 
 _SOURCES = (
-    "A capture (file or folder), a trace, an OpenAI batch file, or a workload: "
+    "A capture (file or folder), a trace of requests or sessions, an OpenAI batch file, or a workload: "
     "chat, stress, rag-32k, long-100k or reasoning."
 )
 
@@ -33,6 +33,10 @@ def replay(
     ] = None,
     concurrency: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="Ignore the times, and keep N requests in flight.")
+    ] = None,
+    users: UsersOption = None,
+    duration: Annotated[
+        str | None, typer.Option(metavar="TIME", help="How long the users play.  [default: 10m]")
     ] = None,
     model: Annotated[
         str | None,
@@ -54,6 +58,10 @@ def replay(
     temperature: Annotated[
         float | None, typer.Option(metavar="T", help="Replace each request's temperature.")
     ] = None,
+    hide_lengths: Annotated[
+        bool,
+        typer.Option("--hide-lengths", help="Send answers' lengths in a field that a gateway does not read."),
+    ] = False,
     no_stream: Annotated[
         bool, typer.Option("--no-stream", help="Ask for whole replies, which have no first-token time.")
     ] = False,
@@ -69,12 +77,20 @@ def replay(
 ) -> None:
     """Send a capture, trace, batch file or workload to an endpoint, and write a run."""
     from backends.address import parse_address
+    from loadtest.options import seconds
     from loadtest.replay import run
     from loadtest.replay.prices import read_prices
     from loadtest.replay.settings import Settings
     from loadtest.replay.wording import summary_blocks
 
     _check_options(speed, concurrency, timeout, temperature)
+    if users is None and duration is not None:
+        raise InputError("--duration: only --users takes one; end other runs with --limit")
+    for flag, value in (("--speed", speed), ("--concurrency", concurrency), ("--limit", limit)):
+        if users is not None and value is not None:
+            raise InputError(
+                f"--users and {flag} cannot be combined; users keep their own pace until --duration"
+            )
     try:
         address = parse_address(to)
     except InputError as error:
@@ -89,6 +105,9 @@ def replay(
         max_output_tokens=max_output_tokens,
         max_context_tokens=max_context_tokens,
         temperature=temperature,
+        users=users,
+        duration_s=seconds("--duration", duration),
+        hide_lengths=hide_lengths,
     )
     order = run.Order(
         source=source,

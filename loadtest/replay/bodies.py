@@ -10,11 +10,13 @@ import msgspec
 from msgspec import Raw, Struct
 
 from backends.served_models import ServedModel
+from backends.transport import Headers
 from gateway.dialects.routes import CHAT, COMPLETIONS, EMBEDDINGS, RESPONSES, Route
 from gateway.runs.answers import features_of
 from loadtest.replay.calibration import Calibration
 from loadtest.replay.endpoint import is_vllm
 from loadtest.replay.item import Item
+from loadtest.replay.middleware import NATURAL_TOKENS
 from loadtest.replay.prompts import made_up_prompt
 from loadtest.replay.settings import Settings
 
@@ -36,6 +38,7 @@ class Prepared(Struct):
     features: list[str]
     expected: Any
     asked_tokens: tuple[int, int] | None  # the lengths of a made-up prompt and its answer
+    headers: Headers = msgspec.field(default_factory=list)  # besides those of the transport
 
 
 class Preparer:
@@ -83,6 +86,10 @@ class Preparer:
         text = made_up_prompt(words, item.hash_ids, item.id, settings.seed, way.tokens_per_word)
         if way.route is EMBEDDINGS:
             return way.prompt_field(text), None
+        if settings.hide_lengths:
+            # The limit is null, as completions would otherwise stop at 16 tokens.
+            hidden = {way.limit_key: None, NATURAL_TOKENS: lengths[1]}
+            return {**way.prompt_field(text), **hidden, **way.natural_fields}, lengths
         return {**way.prompt_field(text), way.limit_key: lengths[1], **way.fields}, lengths
 
     def _cap_output(self, fields: dict[str, Any], route: Route) -> None:

@@ -8,9 +8,12 @@ import msgspec
 from backends.probe import ProbeError, Prober
 from gateway.dialects.routes import CHAT, COMPLETIONS, Route
 from loadtest.notes import Note
+from loadtest.replay.middleware import NATURAL_TOKENS
 from loadtest.replay.prompts import EVERY_WORD, WORD_COUNT
+from policies.errors import InputError
 
 _REFUSALS = (400, 404, 405, 422, 501)
+_NATURAL_PROBE_TOKENS = 3
 
 
 class Calibration(NamedTuple):
@@ -19,6 +22,11 @@ class Calibration(NamedTuple):
     fields: Mapping[str, object]
     template_tokens: int = 0
     tokens_per_word: float = 1.0
+
+    @property
+    def natural_fields(self) -> dict[str, object]:
+        """The fields for an answer that ends by itself, which `ignore_eos` would prevent."""
+        return {key: value for key, value in self.fields.items() if key != "ignore_eos"}
 
     def words_for(self, input_tokens: int) -> int:
         return max(1, int((input_tokens - self.template_tokens) / self.tokens_per_word))
@@ -40,6 +48,7 @@ _WAYS_TO_ASK = (
 
 class _Usage(msgspec.Struct):
     prompt_tokens: int
+    completion_tokens: int | None = None
 
 
 class _Reply(msgspec.Struct):
@@ -59,6 +68,22 @@ async def calibrate(prober: Prober, model: str, warn: Note) -> Calibration:
     return way._replace(template_tokens=max(0, 2 * once - twice), tokens_per_word=(twice - once) / WORD_COUNT)
 
 
+async def check_natural_tokens(prober: Prober, model: str, way: Calibration) -> None:
+    """A server that ignored the field could answer every request until its context was full."""
+    limits = {way.limit_key: 2 * _NATURAL_PROBE_TOKENS, NATURAL_TOKENS: _NATURAL_PROBE_TOKENS}
+    try:
+        usage = await _usage(prober, model, way, EVERY_WORD, {**limits, **way.natural_fields})
+    except ProbeError as error:
+        if error.status not in _REFUSALS:
+            raise
+        usage = None
+    if usage is None or usage.completion_tokens != _NATURAL_PROBE_TOKENS:
+        raise InputError(
+            f"--hide-lengths: {model} does not end an answer at `{NATURAL_TOKENS}`; "
+            "start vLLM with --middleware loadtest.replay.middleware.NaturalTokens"
+        )
+
+
 async def _first_accepted(prober: Prober, model: str) -> tuple[Calibration, int | None]:
     refusals = []
     for way in _WAYS_TO_ASK:
@@ -72,9 +97,16 @@ async def _first_accepted(prober: Prober, model: str) -> tuple[Calibration, int 
 
 
 async def _prompt_tokens(prober: Prober, model: str, way: Calibration, text: str) -> int | None:
-    fields = {"max_tokens": None, way.limit_key: 1, **way.fields, **way.prompt_field(text)}
-    reply = await prober.canary(way.route.name, model, **fields)
+    usage = await _usage(prober, model, way, text, {way.limit_key: 1, **way.fields})
+    return None if usage is None else usage.prompt_tokens
+
+
+async def _usage(
+    prober: Prober, model: str, way: Calibration, text: str, fields: Mapping[str, object]
+) -> _Usage | None:
+    asked = {"max_tokens": None, **fields, **way.prompt_field(text)}
+    reply = await prober.canary(way.route.name, model, **asked)
     try:
-        return msgspec.json.decode(reply, type=_Reply).usage.prompt_tokens
+        return msgspec.json.decode(reply, type=_Reply).usage
     except ValueError:
         return None

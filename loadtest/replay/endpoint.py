@@ -22,12 +22,14 @@ class Endpoint(Prober):
     def __init__(self, address: Address, key: str | None, ca_file: Path | None) -> None:
         self._ca_file = ca_file
         self._proxied = _is_proxied(address)
+        # With the header, a gateway that has no keys would keep the run out of its tenant's rows and tier.
+        self._marks = [_REPLAY_HEADER] if key else []
         super().__init__(
-            address, key, ca_file, _PROBE_TIMEOUT_S, trust_env=self._proxied, extra_headers=[_REPLAY_HEADER]
+            address, key, ca_file, _PROBE_TIMEOUT_S, trust_env=self._proxied, extra_headers=self._marks
         )
 
     def transport(self) -> Transport:
-        headers: Headers = [_REPLAY_HEADER, (b"user-agent", b"farebox")]
+        headers: Headers = [*self._marks, (b"user-agent", b"farebox")]
         if self._api_key:
             headers.append((b"authorization", b"Bearer " + self._api_key.encode()))
         kind = HttpxTransport if self._proxied else PoolTransport

@@ -22,7 +22,7 @@ class Exchange:
         ended: Callable[["Exchange"], None],
     ) -> None:
         self.request = request
-        self.fare_header: bytes | None = None
+        self.reply_headers: dict[bytes, bytes] = {}
         self._heard = heard
         self._ended = ended
         self._reader = AnswerReader(request.route.name, request.streamed)
@@ -30,11 +30,12 @@ class Exchange:
         self._failure: str | None = None
         self._outputs_at_s: list[float] = []
         self.sent_at_s = self._ended_at_s = perf_counter()
-        self._call: Call | None = transport.post(request.route.backend_path, [], request.body, self)
+        path = request.route.backend_path
+        self._call: Call | None = transport.post(path, request.headers, request.body, self)
 
     def on_head(self, status: int, headers: Headers) -> None:
         self._status = status
-        self.fare_header = dict(headers).get(b"x-farebox-fare-usd")
+        self.reply_headers = dict(headers)
 
     def on_data(self, data: bytes) -> None:
         if not self.request.streamed:

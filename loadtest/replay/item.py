@@ -7,6 +7,7 @@ from typing import Any
 from msgspec import UNSET, Struct
 
 from gateway.dialects.routes import Route
+from loadtest.traces.sessions import Session
 
 
 class Item(Struct, frozen=True, kw_only=True):
@@ -27,3 +28,4 @@ class Source:
     name: str
     items: Callable[[], Iterator[Item]]  # the same ones at each call
     concurrency: int | None = None  # the default for a source that has no times
+    sessions: Sequence[Session] = ()  # of a trace of sessions, which users play

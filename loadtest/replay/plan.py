@@ -9,12 +9,13 @@ from msgspec.structs import replace
 from backends.probe import ProbeError
 from loadtest.notes import Note
 from loadtest.replay.bodies import Target
-from loadtest.replay.calibration import Calibration, calibrate
+from loadtest.replay.calibration import Calibration, calibrate, check_natural_tokens
 from loadtest.replay.endpoint import Endpoint, model_for
 from loadtest.replay.item import Item, Source
 from loadtest.replay.settings import Settings
 from loadtest.replay.sources import open_source
 from loadtest.replay.survey import Survey, survey
+from loadtest.replay.users import DEFAULT_DURATION_S, ClosedLoop
 from policies.errors import InputError
 
 
@@ -24,12 +25,23 @@ class Plan:
     settings: Settings
     survey: Survey
 
+    @property
+    def closed_loop(self) -> ClosedLoop | None:
+        users, duration_s = self.settings.users, self.settings.duration_s
+        return ClosedLoop(self.source.sessions, users, duration_s) if users and duration_s else None
+
     def items(self) -> Iterator[Item]:
         return islice(self.source.items(), self.survey.requests)
 
 
 def plan_for(source_name: str, settings: Settings, warn: Note) -> Plan:
     source = open_source(source_name, settings.seed, warn)
+    if source.sessions and not settings.users:
+        raise InputError(f"{source.name} is a trace of sessions; say how many users play it with --users N")
+    if settings.users and not source.sessions:
+        raise InputError(f"--users: {source.name} is not a trace of sessions; set --concurrency instead")
+    if settings.users:
+        settings = replace(settings, duration_s=settings.duration_s or DEFAULT_DURATION_S)
     if source.concurrency is not None and settings.speed is not None:
         raise InputError(f"--speed: {source.name} has no times to speed up; set --concurrency instead")
     if settings.concurrency is None:
@@ -44,6 +56,8 @@ def plan_for(source_name: str, settings: Settings, warn: Note) -> Plan:
         warn(f"--max-context-tokens shortens {shortened:,} of {found.requests:,} request(s)")
     if settings.max_context_tokens and (texts := found.requests - found.counts["made_up"]):
         warn(f"--max-context-tokens does not cut the {texts:,} request(s) that have their own text")
+    if settings.hide_lengths and (texts := found.requests - found.counts["made_up"]):
+        warn(f"--hide-lengths does not change the {texts:,} request(s) that have their own text")
     if settings.speed and (late := found.counts["out_of_order"]):
         warn(f"{late:,} request(s) are too far out of order in the capture, and will be sent late")
     return Plan(source, settings, found)
@@ -68,6 +82,8 @@ async def targets_for(
                 )
             if demand.makes_up_prompts and model.id not in calibrations:
                 calibrations[model.id] = await calibrate(endpoint, model.id, warn)
+                if plan.settings.hide_lengths:
+                    await check_natural_tokens(endpoint, model.id, calibrations[model.id])
             targets[recorded] = Target(model, calibrations.get(model.id))
     except ProbeError as error:
         raise endpoint.failure(error) from None

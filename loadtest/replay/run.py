@@ -1,7 +1,9 @@
 """A replay from start to end: check the source, ask the endpoint, send, and record."""
 
 import asyncio
+import math
 import signal
+from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
@@ -11,13 +13,12 @@ from pathlib import Path
 from time import perf_counter, process_time
 from typing import Any, NamedTuple
 
-import msgspec
 import uvloop
 
 from backends.address import Address
 from gateway.runs.records import FORMAT_VERSION, Engine, Result, RunEnd, RunHeader
 from loadtest.notes import Note
-from loadtest.replay.bodies import Preparer, Target
+from loadtest.replay.bodies import Prepared, Preparer, Target
 from loadtest.replay.endpoint import Endpoint
 from loadtest.replay.exchange import Exchange
 from loadtest.replay.plan import Plan, plan_for, targets_for
@@ -27,7 +28,8 @@ from loadtest.replay.sender import Sender, claim_sockets
 from loadtest.replay.settings import Settings
 from loadtest.replay.slow_reads import SlowReads
 from loadtest.replay.tally import Tally
-from loadtest.replay.wording import closing_warnings, pace_warnings
+from loadtest.replay.users import Users, UserScore
+from loadtest.replay.wording import closing_warnings, ended_of, pace_warnings, stopped_warning
 from policies.errors import FareboxError, InputError
 from policies.money import format_usd
 
@@ -69,6 +71,7 @@ class _Run:
         self._note = note
         self._warnings: list[str] = []
         self._tally = Tally()
+        self._user_score: UserScore | None = None
         self._paced = False
         self._stopped_by: int | None = None
 
@@ -79,8 +82,9 @@ class _Run:
 
     async def run(self, plan: Plan, key: str | None) -> Outcome:
         order, settings, sockets = self._order, plan.settings, claim_sockets()
-        if (settings.concurrency or 0) > sockets:
-            raise InputError(f"--concurrency: at most {sockets:,} requests can be in flight here")
+        if (settings.concurrency or settings.users or 0) > sockets:
+            flag = "--users" if settings.users else "--concurrency"
+            raise InputError(f"{flag}: at most {sockets:,} requests can be in flight here")
         if plan.survey.counts["expected"] and not order.keep_text:
             self.warn("--no-text also leaves out the expected answers, so accuracy cannot be scored")
         if plan.survey.counts["made_up"] < plan.survey.requests:
@@ -91,9 +95,15 @@ class _Run:
             version = await endpoint.version()
         finally:
             await endpoint.close()
-        requests, transport = map(Preparer(settings, targets).prepare, plan.items()), endpoint.transport()
+        prepare, transport = Preparer(settings, targets).prepare, endpoint.transport()
+        requests: Iterator[Prepared] = map(prepare, plan.items())
+        follow_up = None
+        if plan.closed_loop:
+            users = Users(plan.closed_loop, settings.seed, prepare)
+            self._user_score = UserScore(plan.closed_loop)
+            requests, follow_up = users.first_turns(), users.next_turn
         places = settings.concurrency or sockets
-        self._sender = Sender(requests, transport, places, settings.timeout_s, self._record)
+        self._sender = Sender(requests, transport, places, settings.timeout_s, self._record, follow_up)
         self._paced = settings.speed is not None
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, self._stop, number)
@@ -114,14 +124,14 @@ class _Run:
             version=version,
             usd_per_hour=None if hourly_nano is None else format_usd(hourly_nano),
         )
-        started, settings = datetime.now(UTC).isoformat(), msgspec.structs.asdict(plan.settings)
+        started, settings = datetime.now(UTC).isoformat(), plan.settings.as_stored()
         source = plan.source.name.encode(errors="replace").decode()  # a file's name may not be text
         return RunHeader(FORMAT_VERSION, started, plan.survey.digest, settings, source, engine)
 
     async def _send(self, plan: Plan) -> dict[str, Any]:
-        sender, tally, planned, speed = self._sender, self._tally, plan.survey.requests, plan.settings.speed
-        pace = f"over {_clock(plan.survey.span_s / speed)}" if speed else None
-        self._note(f"sending {planned:,} request(s) {pace or f'{plan.settings.concurrency:,} at a time'}")
+        sender, tally = self._sender, self._tally
+        planned = None if plan.closed_loop else plan.survey.requests
+        self._note(_announcement(plan))
         progress, cpu_before_s = asyncio.create_task(self._show_progress(planned)), process_time()
         began_s = perf_counter()
         try:
@@ -136,12 +146,15 @@ class _Run:
             progress.cancel()
         cpu_s = process_time() - cpu_before_s
         summary = tally.summary(ended_s - sender.start_s)
+        interrupted = self._stopped_by is not None if planned is None else tally.ended < planned
+        if self._user_score is not None:
+            summary |= self._user_score.figures(summary["duration_s"] if interrupted else math.inf)
         for warning in (
             *pace_warnings(summary, cpu_s / (ended_s - began_s), self._paced and sender.held_back),
-            *closing_warnings(tally, planned, abandoned=len(sender.in_flight)),
+            *([stopped_warning(tally.ended, planned, len(sender.in_flight))] if interrupted else []),
+            *closing_warnings(tally),
         ):
             self.warn(warning)
-        interrupted = tally.ended < planned
         self._file.write(RunEnd(summary["duration_s"], interrupted, self._warnings))
         rent_nano = self._order.prices.rent_nano(summary["duration_s"])
         rent_usd = None if rent_nano is None else format_usd(rent_nano)
@@ -157,10 +170,14 @@ class _Run:
             self._write(exchange, share_s, read())
 
     def _write(self, exchange: Exchange, share_s: float, result: Result) -> None:
-        if (cost_nano := self._order.prices.nano_for(result, share_s, exchange.fare_header)) is not None:
+        fare_header = exchange.reply_headers.get(b"x-farebox-fare-usd")
+        if (cost_nano := self._order.prices.nano_for(result, share_s, fare_header)) is not None:
             result.usd = format_usd(cost_nano)
         self._file.write(result)
         self._tally.add(result, cost_nano, exchange.request.asked_tokens)
+        self._tally.in_flex_tier += exchange.reply_headers.get(b"x-farebox-tier") == b"flex"
+        if self._user_score is not None:
+            self._user_score.add(result, exchange.request)
         if result.error and self._tally.errors[result.error] == 1:
             self._note(f"request {result.id} is the first to fail with {result.error}")
 
@@ -168,15 +185,23 @@ class _Run:
         self._stopped_by = number
         self._sender.stop()
 
-    async def _show_progress(self, planned: int) -> None:
+    async def _show_progress(self, planned: int | None) -> None:
         sender, tally, wait_s = self._sender, self._tally, _FIRST_PROGRESS_S
         while True:
             await asyncio.sleep(wait_s)
             wait_s = min(2 * wait_s, _LONGEST_PROGRESS_S)
             self._note(
-                f"{_clock(perf_counter() - sender.start_s)}: {tally.ended:,} of {planned:,} ended, "
+                f"{_clock(perf_counter() - sender.start_s)}: {ended_of(tally.ended, planned)} ended, "
                 f"{tally.ended - tally.answered:,} failed, {len(sender.in_flight):,} in flight"
             )
+
+
+def _announcement(plan: Plan) -> str:
+    if plan.closed_loop:
+        return f"playing {plan.closed_loop.users:,} user(s) for {_clock(plan.closed_loop.duration_s)}"
+    speed, concurrency = plan.settings.speed, plan.settings.concurrency
+    pace = f"over {_clock(plan.survey.span_s / speed)}" if speed else f"{concurrency:,} at a time"
+    return f"sending {plan.survey.requests:,} request(s) {pace}"
 
 
 def _clock(seconds: float) -> str:

@@ -3,10 +3,12 @@
 - It runs in short callbacks on one loop, since a long one would delay and mistime the other requests.
 - Bodies are prepared ahead, just after sending, when the next request is furthest off.
 - A request that the limits on memory and sockets hold back is late, and is recorded so.
+- In a closed loop, the end of one request gives the next, which takes its place among those that wait.
 """
 
 import asyncio
 import gc
+from bisect import insort
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -27,11 +29,18 @@ _TURN_S = 0.001  # also the resolution of the loop's timers
 _SWEEP_S = 0.05
 
 Ended = Callable[[Exchange, float], None]  # with its share of the seconds that it was in flight
+FollowUp = Callable[[Prepared, float], Prepared | None]  # given what ended, and when in the run
 
 
 class Sender:
     def __init__(
-        self, requests: Iterator[Prepared], transport: Transport, places: int, timeout_s: float, ended: Ended
+        self,
+        requests: Iterator[Prepared],
+        transport: Transport,
+        places: int,
+        timeout_s: float,
+        ended: Ended,
+        follow_up: FollowUp | None = None,
     ) -> None:
         self.start_s = 0.0
         self.held_back = False
@@ -41,6 +50,7 @@ class Sender:
         self._places = places
         self._timeout_s = timeout_s
         self._ended = ended
+        self._follow_up = follow_up
         self._ready: deque[Prepared] = deque()
         self._ready_bytes = self._bytes_in_flight = 0
         self._share_s = self._shared_until_s = 0.0
@@ -115,7 +125,8 @@ class Sender:
 
     def _can_prepare(self) -> bool:
         has_room = len(self._ready) < _AHEAD_REQUESTS and self._ready_bytes < _AHEAD_BYTES
-        return has_room and self._requests is not None
+        # Follow-ups are sorted in among the first requests, so those must all be ready.
+        return (has_room or self._follow_up is not None) and self._requests is not None
 
     def _prepare_one(self) -> None:
         if self._requests is None or (request := next(self._requests, None)) is None:
@@ -135,10 +146,21 @@ class Sender:
         self._bytes_in_flight -= len(exchange.request.body)
         try:
             self._ended(exchange, share_s)
+            self._queue_follow_up(exchange.request)
         except Exception as error:  # noqa: BLE001 - as above
             self.stop(error)
         if self._next_turn is None:
             self._next_turn = self._loop.call_soon(self._turn)
+
+    def _queue_follow_up(self, ended: Prepared) -> None:
+        request = self._follow_up(ended, perf_counter() - self.start_s) if self._follow_up else None
+        if request is None:
+            return
+        insort(self._ready, request, key=lambda each: each.due_s)
+        self._ready_bytes += len(request.body)
+        if self._next_turn is not None:  # its timer may be set for a later request
+            self._next_turn.cancel()
+            self._next_turn = None
 
     def _share_until_now_s(self) -> float:
         """The seconds that a request would have had to itself, had it been in flight all along."""

@@ -1,6 +1,11 @@
 """What a user can set that changes the requests or their timing."""
 
+from typing import Any
+
 from msgspec import Struct
+from msgspec.structs import asdict
+
+_STORED_ONLY_IF_SET = ("users", "duration_s", "hide_lengths")
 
 
 class Settings(Struct, frozen=True, kw_only=True):
@@ -15,6 +20,13 @@ class Settings(Struct, frozen=True, kw_only=True):
     max_output_tokens: int | None = None
     max_context_tokens: int | None = None
     temperature: float | None = None
+    users: int | None = None
+    duration_s: float | None = None
+    hide_lengths: bool = False
+
+    def as_stored(self) -> dict[str, Any]:
+        """Runs are compared only if their settings are equal, and older runs lack some of the keys."""
+        return {key: value for key, value in asdict(self).items() if value or key not in _STORED_ONLY_IF_SET}
 
     def capped_output(self, tokens: int) -> int:
         return max(1, min(tokens, self.max_output_tokens or tokens))

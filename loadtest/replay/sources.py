@@ -11,9 +11,11 @@ from gateway.dialects.routes import CHAT, ROUTES_BY_NAME
 from loadtest.notes import Note
 from loadtest.replay.batch import batch_items, is_batch
 from loadtest.replay.item import Item, Source
+from loadtest.replay.users import recorded_turns
 from loadtest.replay.workloads import WORKLOADS
 from loadtest.traces import TraceRequest, read_traces
 from loadtest.traces.captures import Segment, checked_segments, in_order_of_time, is_capture, is_unsized
+from loadtest.traces.sessions import is_session_trace, read_sessions
 from policies.errors import InputError
 
 _BATCH_CONCURRENCY = 8
@@ -35,6 +37,9 @@ def open_source(name: str, seed: int, note: Note) -> Source:
         raise InputError(f"{name}: a source is read more than once, so save it to a file first")
     if is_batch(path):
         return Source(name, partial(batch_items, path), _BATCH_CONCURRENCY)
+    if is_session_trace(path):
+        sessions = read_sessions([path], note)
+        return Source(name, partial(recorded_turns, name, sessions), sessions=sessions)
     return Source(name, partial(_trace_items, name, read_traces([path], note)))
 
 

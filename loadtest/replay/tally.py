@@ -48,7 +48,7 @@ class Sample:
 class Tally:
     def __init__(self) -> None:
         self.ended = self.answered = self.priced = 0
-        self.prompts_off_length = self.answers_off_length = 0
+        self.prompts_off_length = self.answers_off_length = self.in_flex_tier = 0
         self.errors: Counter[str] = Counter()
         self._input_tokens = self._output_tokens = self._spent_nano = 0
         self._samples = {name: Sample() for name in MEASURES}

@@ -25,9 +25,22 @@ def pace_warnings(summary: dict[str, Any], cpu_share: float, held_back: bool) ->
         yield f"replay itself used {cpu_share:.0%} of a core, so the times may be its own, not the endpoint's"
 
 
-def closing_warnings(tally: Tally, planned: int, abandoned: int) -> Iterator[str]:
-    if tally.ended < planned:
-        yield f"stopped after {tally.ended:,} of {planned:,} request(s); {abandoned:,} in flight are left out"
+def ended_of(ended: int, planned: int | None) -> str:
+    """A closed loop has no planned number of requests."""
+    return f"{ended:,}" if planned is None else f"{ended:,} of {planned:,}"
+
+
+def stopped_warning(ended: int, planned: int | None, abandoned: int) -> str:
+    return f"stopped after {ended_of(ended, planned)} request(s); {abandoned:,} in flight are left out"
+
+
+def closing_warnings(tally: Tally) -> Iterator[str]:
+    if tally.in_flex_tier:
+        yield (
+            f"the gateway ran {tally.in_flex_tier:,} request(s) in the flex tier, behind all other traffic. "
+            "It does so with a replay that belongs to no tenant, which `farebox requests` does not list; "
+            "to be measured as live traffic, use a tenant's key, or no key if it has no tenants"
+        )
     if tally.prompts_off_length:
         yield (
             f"{tally.prompts_off_length:,} made-up prompt(s) missed their length by over 5%; "
@@ -39,6 +52,10 @@ def closing_warnings(tally: Tally, planned: int, abandoned: int) -> Iterator[str
         yield f"only {tally.priced:,} of {tally.answered:,} answered request(s) have a price"
 
 
+def _percent(share: float | None) -> str | None:
+    return None if share is None else f"{share:.1%}"
+
+
 def summary_blocks(summary: dict[str, Any]) -> Iterator[Block]:
     yield f"{summary['answered']:,} of {summary['requests']:,} answered in {summary['duration_s']:,.1f} s"
     fields = [
@@ -46,6 +63,9 @@ def summary_blocks(summary: dict[str, Any]) -> Iterator[Block]:
         ("answers a second", f"{summary['requests_per_s']:,.2f}"),
         ("input tokens", summary["input_tokens"]),
         ("output tokens", f"{summary['output_tokens']:,} ({summary['output_tokens_per_s']:,.1f} a second)"),
+        ("users", summary.get("users")),
+        ("turns on time", _percent(summary.get("on_time"))),
+        ("users' time overdue", _percent(summary.get("overdue"))),
         ("cost of the requests, $", summary["usd"]),
         ("rent, idle time included, $", summary["rent_usd"]),
     ]

@@ -72,7 +72,6 @@ def test_every_route_is_streamed_with_its_own_fields_kept(replay, server):
     assert (done.summary["answered"], done.results["chat"].expected) == (5, "hallo")
     assert list(done.sent[0])[:4] == ["model", "messages", "z", "a"]
     assert [body.get("temperature") for body in done.sent] == [0, 0, 0, 0, None]
-    assert {each.headers["x-farebox-replay"] for each in server.requests} == {"1"}
 
 
 def test_a_strict_server_gets_no_field_of_vllm(replay, server):
