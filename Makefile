@@ -4,7 +4,7 @@ INSTALL := $(BIN)/pip install --quiet --no-compile
 # Tests start hundreds of processes, and each would compile the project again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-clients lint chaos fuzz bench bench-routing bench-plan bench-ledger bench-tracing bench-replay bench-compare constraints
+.PHONY: demo test test-clients lint chaos fuzz bench bench-routing bench-gpu bench-plan bench-ledger bench-tracing bench-replay bench-compare constraints
 
 # The demo needs no test tools, so it starts sooner without them.
 .venv/runnable: pyproject.toml constraints.txt
@@ -71,6 +71,11 @@ bench: .venv/installed
 TRACES ?= ../shared/data/traces
 bench-routing: .venv/installed
 	$(BIN)/python -m loadtest.routing_bench --traces $(TRACES) $(if $(PARTS),--parts $(PARTS))
+
+# docs/gpu-benchmark.md lists the PARTS and OPTIONS. VLLM is the command that runs vLLM.
+VLLM ?= vllm
+bench-gpu: .venv/runnable
+	$(BIN)/python -m loadtest.gpu_bench --traces $(TRACES) --vllm '$(VLLM)' $(if $(PARTS),--parts $(PARTS)) $(OPTIONS)
 
 # docs/planning.md says what goes in DATA.
 DATA ?= ../shared/data

@@ -6,7 +6,7 @@ import re
 import signal
 import socket
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import ExitStack, asynccontextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -93,10 +93,11 @@ def free_ports(count: int) -> list[int]:
 
 @asynccontextmanager
 async def running(
-    command: Sequence[str], log: Path, *, piped: bool = False
+    command: Sequence[str], log: Path, *, piped: bool = False, environment: Mapping[str, str] | None = None
 ) -> AsyncIterator[asyncio.subprocess.Process]:
     """Run a program during the block. Its output goes to `log`, unless `piped` takes its stdout."""
-    environment = {name: os.environ[name] for name in _INHERITED if name in os.environ} | _OFFLINE
+    if environment is None:
+        environment = {name: os.environ[name] for name in _INHERITED if name in os.environ}
     with log.open("ab") as output:
         try:
             process = await asyncio.create_subprocess_exec(
@@ -104,7 +105,7 @@ async def running(
                 stdin=asyncio.subprocess.PIPE,
                 stdout=asyncio.subprocess.PIPE if piped else output,
                 stderr=output,
-                env=environment,
+                env={**environment, **_OFFLINE},
             )
         except OSError as error:
             raise BenchError(f"cannot run {command[0]}: {error.strerror}") from None
