@@ -22,7 +22,7 @@ from gateway.recorder import now_us
 from gateway.telemetry.logs import log
 from gateway.translation import backend_spec, reading_of
 from policies.dispatcher import Dispatcher
-from policies.eligibility import DRAINED, PassedOver
+from policies.filters import DRAINED, PassedOver
 from policies.recent import RecentMap
 from policies.replica import Replica, State
 from policies.settings import RoutingSettings

@@ -10,8 +10,9 @@ from math import inf
 from time import monotonic
 from typing import get_args
 
-from policies.dispatcher import Dispatcher, Placement, Refusal
+from policies.dispatcher import Dispatcher
 from policies.job import Job
+from policies.placement import Placement, Refusal
 from policies.settings import Tier
 
 # The loop's timers count whole milliseconds, so a shorter wait would spin.
@@ -60,7 +61,7 @@ class HeldRequests:
     def leave(self, hold: Hold) -> None:
         """Withdraw a request that still waits, or give back a place that it has not taken from `found`."""
         if self._holds.pop(hold.job, None) is not None:
-            self._dispatcher.withdraw(hold.job)
+            self._dispatcher.withdraw(hold.job, monotonic())
         elif isinstance(hold.found, Placement):
             self._dispatcher.ended(hold.found, monotonic(), never_ran=True)
         else:

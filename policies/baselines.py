@@ -9,20 +9,24 @@
 """
 
 from collections.abc import Sequence
-from random import Random
 
+from policies.admission import Offer
 from policies.job import Job
-from policies.pool import Pool
 from policies.replica import Replica
-from policies.settings import RoutingSettings
+from policies.scoring import Choice
 
 _KV_PRESSURE_S = 0.15
 _MAX_KV_USAGE = 0.99
 
 
-def choose(
-    job: Job, pool: Pool, replicas: Sequence[Replica], settings: RoutingSettings, random: Random
-) -> Replica:
+class Baseline:
+    def choose(self, offer: Offer, now_s: float) -> Choice:
+        return offer.pool.scorer.quote(offer.request.job, _pick(offer), now_s), None
+
+
+def _pick(offer: Offer) -> Replica:
+    job, pool, settings = offer.request.job, offer.pool, offer.settings
+    replicas: Sequence[Replica] = offer.candidates
     if settings.policy == "round-robin":
         return replicas[pool.placements % len(replicas)]
     if settings.policy == "cheapest-first":
@@ -38,9 +42,8 @@ def choose(
     else:
         burdens = [replica.load.sequences for replica in replicas]
     lightest = min(burdens)
-    return random.choice(
-        [replica for replica, burden in zip(replicas, burdens, strict=True) if burden == lightest]
-    )
+    tied = [replica for replica, burden in zip(replicas, burdens, strict=True) if burden == lightest]
+    return tied[int(pool.random() * len(tied))]
 
 
 def _queue_kv_prefix(job: Job, replicas: Sequence[Replica]) -> list[float]:
@@ -62,12 +65,11 @@ def _least_tokens(replica: Replica) -> float:
 
 
 def _kv_usage(replica: Replica) -> float:
-    return min(1 - replica.room.free_kv_tokens() / replica.tariff.profile.kv_tokens, 1.0)
+    return min(replica.room.used_kv_tokens() / replica.tariff.profile.kv_tokens, 1.0)
 
 
 def _matched_tokens(job: Job, replica: Replica) -> int:
     if job.prefix is None:
         return 0
-    return min(
-        replica.cache.matched_tokens(job.prefix, replica.room.free_kv_tokens()), job.shape.input_tokens
-    )
+    match = replica.cache.match(job.prefix, replica.tariff.profile, replica.room.used_kv_tokens())
+    return min(match.cached_tokens, job.shape.input_tokens)

@@ -2,117 +2,78 @@
 
 It is told of arrivals, first tokens, endings and scrapes, each with the time, and owns the in-flight counts
 and the queue. While `wake_s` is finite, requests are held: call `release` after each of those events, and
-at `wake_s` at the latest. What other gateways do reaches it through `peers`.
+at `wake_s` at the latest. Other gateways and the scaler follow it as listeners.
 """
 
-from collections import Counter
-from collections.abc import Container, Hashable, Iterable
+from collections.abc import Container, Iterable
 from math import inf
 from random import Random
-from typing import Literal, Protocol
 
-from msgspec import Struct
-from msgspec.structs import replace
-
-from policies.chooser import Chooser, Wait
+from policies.admission import CostPolicy, Offer, Policy, Wait, deadline_for, is_falling_behind
+from policies.baselines import Baseline
 from policies.classify import RequestClass, classify
-from policies.demand import Demand, demands_by_model
-from policies.eligibility import Candidates, PassedOver, eligible, is_permitted
-from policies.hold_queue import HoldQueue
+from policies.conversations import Conversations
+from policies.filters import Candidates, PassedOver, eligible, is_permitted
 from policies.job import Job
-from policies.load import Ticket
-from policies.pacing import count_prefill
 from policies.peers import Peers
-from policies.peers.turns import Waiting
+from policies.placement import Listener, Placement, Refusal, Result
 from policies.pool import Pool
 from policies.profile import Shape
+from policies.queue import HoldQueue, Request
 from policies.recent import RecentMap
 from policies.replica import Replica, State
 from policies.room import Reading
-from policies.scoring import Quote, Scorer
+from policies.scoring import Choice, Scorer, TokenPrice, per_token_quote
 from policies.settings import RoutingSettings
-from policies.tariff import Tariff
-from policies.token_price import TokenPrice, live_token_prices
+from policies.warming import begin_ramp, end_ramp_if_due
+
+RENTED_HAS_ROOM = "rented hardware has room"
+WOULD_BE_LATE = "would be late"
 
 _REFRESH_INTERVAL_S = 0.5
 _PRICES_INTERVAL_S = 0.02  # so that a page of every backend's prices refreshes them all once
 _KINDS_INTERVAL_S = 5.0
-_RESCORE_INTERVAL_S = 0.25  # a held request is looked at this often even if nothing happens
-_MAX_WAITING_HEADS = 4  # of lanes for the same backends, to score in one release
-_MAX_WORK_GUESSES = 8
+_LONGEST_SLEEP_S = 1.0
+_HOSTED_AFTER_SHARE_OF_FIRST_TOKEN = 1 / 3
 _OUTRUN_FACTOR = 5
 _MAX_POOLS = 4096
 
 
-class Placement(Struct, gc=False):
-    """A request's place on a backend. It counts as load until it is passed to `Dispatcher.ended`."""
-
-    job: Job
-    replica: Replica
-    model: str
-    tariff: Tariff
-    ticket: Ticket
-    quote: Quote
-    runner_up: Quote | None
-    in_flight: int
-    passed_over: PassedOver
-    paced_s: float  # how far it moved the backend's clock for paced work
-
-
-class Refusal(Struct):
-    cause: Literal["no_backend", "queue_full", "queue_timeout"]
-    passed_over: PassedOver = []  # why each backend cannot take it
-
-
-class Watcher(Protocol):
-    """Follows the fleet and its traffic, to scale it."""
-
-    @property
-    def models(self) -> Iterable[str]:
-        """Those that rented hardware is meant to serve, even while there is none."""
-
-    def arrived(self, job: Job, now_s: float) -> None: ...
-
-    def answered(self, placement: Placement, used: Shape, is_timed: bool, now_s: float) -> None: ...
-
-    def turned_down(self, job: Job) -> None: ...
-
-
 class Dispatcher:
-    def __init__(self, settings: RoutingSettings, random: Random) -> None:
+    def __init__(self, settings: RoutingSettings, random: Random, policy: Policy | None = None) -> None:
+        """`policy` takes the place of the one that the settings name."""
+        self.settings = settings
         self.models: dict[str, None] = {}
+        self.scaled_models: tuple[str, ...] = ()  # of the scaled pools, even while those are empty
         self.has_rented = False
+        self.replicas: list[Replica] = []
         self.queue = HoldQueue()
         self.wake_s = inf
-        self.watcher: Watcher | None = None
-        self.replicas: list[Replica] = []
-        self.peers = Peers(self.queue, lambda: self.settings)
-        self._chooser = Chooser(settings, random, self.peers.turns)
+        self.conversations = Conversations()
+        self.listeners: list[Listener] = []
+        self.peers = Peers(self)
+        self._cost_policy, self._other_policy = CostPolicy(self.queue), policy or Baseline()
         self._pools: RecentMap[tuple[str, ...], Pool] = RecentMap(_MAX_POOLS)
-        self._demands: dict[str, Demand] = {}  # by model; models that share a backend share one
-        self._opened: dict[Job, tuple[Demand, float, float]] = {}  # held or running: with its work, and when
+        # Why the requests of the last release wait, each with its backend's count of endings at that time.
+        self._waits: dict[Request, tuple[Wait, int]] = {}
         self._random = random
         self._refreshed_s = self._kinds_updated_s = -inf
 
-    @property
-    def settings(self) -> RoutingSettings:
-        return self._chooser.settings
-
     def set_fleet(self, replicas: Iterable[Replica], settings: RoutingSettings | None = None) -> None:
         """Call again whenever the backends, their models or prices, or the settings change."""
-        self._chooser.settings = settings or self.settings
+        self.settings = settings or self.settings
         before, self.replicas = set(self.replicas), list(replicas)
         self.models = {model: None for replica in self.replicas for model in replica.context_by_model}
-        self.has_rented = any(replica.tariff.token_prices is None for replica in self.replicas)
-        if self.watcher is not None:
-            self.models |= dict.fromkeys(self.watcher.models)
-            self.has_rented = True  # an empty pool is no leave to send every tenant to a hosted API
-        self._pools.clear()
-        self._demands = demands_by_model(self.replicas, self._demands, self.settings.targets)
-        self.peers.set_fleet(self.replicas, self._demands)
-        self._chooser.ramps.replicas = [
-            replica for replica in self.replicas if replica.ramp_began_s is not None
-        ]
+        self.models |= dict.fromkeys(self.scaled_models)
+        # An empty pool is no leave to send every tenant to a hosted API.
+        self.has_rented = bool(self.scaled_models) or any(
+            replica.tariff.token_prices is None for replica in self.replicas
+        )
+        nano_per_s = sum(replica.tariff.rent_nano_per_hour for replica in self.replicas) / 3600
+        # On free hardware a request is charged one nano-dollar.
+        self.queue.credit_nano = nano_per_s * self.settings.targets.first_token_s or 10.0 * len(self.replicas)
+        self._fleet_changed()
+        self.peers.set_fleet(self.replicas)
         for replica in self.replicas:
             if replica not in before and replica.state is State.READY:
                 self._ramp_up(replica)
@@ -120,17 +81,17 @@ class Dispatcher:
     def set_state(self, replica: Replica, state: State) -> None:
         was_down = replica.state in (State.STARTING, State.UNHEALTHY)
         replica.state = state
-        self._pools.clear()
+        self._fleet_changed()
         if was_down and state is State.READY:
             self._ramp_up(replica)
 
     def set_drained(self, replica: Replica, is_drained: bool) -> None:
         replica.is_drained = is_drained
-        self._pools.clear()
+        self._fleet_changed()
 
     def set_released(self, replica: Replica, is_released: bool) -> None:
         replica.is_released = is_released
-        self._pools.clear()
+        self._fleet_changed()
 
     def pool(self, models: tuple[str, ...]) -> Pool:
         """Empty if no backend serves any of the models."""
@@ -158,85 +119,87 @@ class Dispatcher:
 
     def submit(self, job: Job, now_s: float) -> Placement | Refusal | None:
         """None means that the job is held. It comes back from `release`, unless it is withdrawn."""
-        if self.watcher is not None and not job.tried:
-            self.watcher.arrived(job, now_s)
+        if not job.tried:
+            for listener in self.listeners:
+                listener.arrived(job, now_s)
         pool = self.pool(job.models)
         candidates, passed_over = eligible(job, pool, self.has_rented, now_s)
         if not candidates:
             return Refusal("no_backend", passed_over)
-        demand = self._demands[pool.model_of[candidates[0]]]
-        found = (
-            None if self.queue.lane_of else self._offer(job, pool, demand, candidates, passed_over, (), now_s)
-        )
-        if isinstance(found, Placement):
-            work_s = found.quote.work_s
-        else:
-            found, self.wake_s = None, now_s
-            work_s = (
-                min(replica.tariff.work_ns(job.shape) for replica in candidates[:_MAX_WORK_GUESSES]) / 1e9
-            )
-            self.queue.push(job, (job.models, candidates), self.settings)
-        self._opened[job] = demand, work_s, now_s
-        if job.tier != "flex":
-            targets = job.tenant.targets or self.settings.targets
-            demand.opened(job.tenant.name, targets, work_s, now_s)
-            demand.expect_answer(job.tenant.name, job.shape.output_tokens / job.shape.sequences, now_s)
-            if found is not None:
-                demand.placed(job.tenant.name, found.quote.work_s, now_s)
-            if self.peers.outbox is not None:
-                self.peers.outbox.asked(demand, job, targets, work_s)
-        return found
+        targets, prefix = job.tenant.targets or self.settings.targets, job.prefix
+        conversation = None if prefix is None else self.conversations.resume(prefix, job.models[0], now_s)
+        due_s = job.arrived_s + targets.first_token_allowance_s(job.shape.input_tokens)
+        # A caller judges a request from its first send, so one that is sent again is late already.
+        request = Request(job, targets, due_s, pool.worth_s(job.shape), conversation, job.is_resent)
+        found = None
+        if not self.queue.held or self.settings.policy != "cost":
+            found = self._offer(request, pool, candidates, passed_over, set(), now_s)
+            if not isinstance(found, Wait):
+                return found
+            request.is_late |= found.is_late
+        request.lane = job.models, candidates, None if conversation is None else conversation.home
+        self.queue.push(request)
+        self.wake_s = now_s
+        return None
 
-    def withdraw(self, job: Job, now_s: float = 0.0) -> None:
-        if job in self.queue.lane_of:
-            self._drop(job)
+    def withdraw(self, job: Job, now_s: float) -> None:
+        """For a held job whose caller has left."""
+        if (request := self.queue.held.get(job)) is not None:
+            self._drop(request, now_s)
+            if request.is_late:
+                self.queue.caller_left(job, now_s)
 
     def release(self, now_s: float) -> list[tuple[Job, Placement | Refusal]]:
         """The held jobs that now have a place, or never will."""
         queue, settings = self.queue, self.settings
         done: list[tuple[Job, Placement | Refusal]] = []
-        wake_s = now_s + _RESCORE_INTERVAL_S
-        reserved: set[Replica] = set()
-        waiting_heads: Counter[Hashable] = Counter()
-        waiting: list[Waiting] = []
-        for lane in queue.lanes_in_turn(settings, now_s):
-            if waiting_heads[lane.backends] >= _MAX_WAITING_HEADS:
-                continue
-            job = lane.head
-            pool = self.pool(job.models)
-            candidates, passed_over = eligible(job, pool, self.has_rented, now_s)
-            if not candidates:
-                done.append((self._drop(job), Refusal("no_backend", passed_over)))
-                continue
-            demand = self._opened[job][0]
-            found = self._offer(job, pool, demand, candidates, passed_over, reserved, now_s)
+        earlier_waits, self._waits = self._waits, {}
+        wake_s = now_s + _LONGEST_SLEEP_S
+        reserved: dict[Replica, Request] = {}
+        for request in queue.in_turn(settings.max_wait_s, now_s):
+            found: Placement | Refusal | Wait | None = self._still_valid(
+                earlier_waits.get(request), reserved, now_s
+            )
+            if found is None:
+                pool = self.pool(request.job.models)
+                candidates, passed_over = eligible(request.job, pool, self.has_rented, now_s)
+                if candidates and all(map(reserved.__contains__, candidates)):
+                    continue
+                found = self._offer(request, pool, candidates, passed_over, set(reserved), now_s)
             if isinstance(found, Placement):
-                queue.remove(job)
-                if job.tier != "flex":
-                    demand.placed(job.tenant.name, found.quote.work_s, now_s)
-                done.append((job, found))
-                continue
-            if now_s < found.until_s < wake_s:
-                wake_s = found.until_s
-            waiting.append((job, found.quote, found.is_paced, found.is_yielding))
-            if found.quote is not None and not found.is_paced:
-                reserved.add(found.quote.replica)
-                waiting_heads[lane.backends] += 1
-        if self.peers.outbox is not None:
-            self.peers.turns.set_waiting(waiting)
-        while now_s - queue.oldest_arrival_s() > settings.max_wait_s:
-            done.append((self._drop(next(iter(queue.lane_of))), Refusal("queue_timeout")))
-        while len(queue.lane_of) > settings.max_held_requests:
-            done.append((self._drop(queue.to_shed()), Refusal("queue_full")))
+                queue.remove(request)
+                done.append((request.job, found))
+            elif isinstance(found, Refusal):
+                done.append((self._drop(request, now_s), found))
+            elif found.is_late:
+                queue.make_late(request, now_s)
+                wake_s = now_s
+            else:
+                wake_s = min(wake_s, found.until_s)
+                self._waits[request] = found, 0 if found.replica is None else found.replica.load.endings
+                if found.reserves and found.replica is not None:
+                    reserved.setdefault(found.replica, request)
+        self.peers.turns.set_waiting(reserved)
+        while queue.held:
+            oldest = next(iter(queue.held.values()))
+            if now_s - oldest.job.arrived_s <= settings.max_wait_s:
+                wake_s = min(wake_s, oldest.job.arrived_s + settings.max_wait_s)
+                break
+            done.append((self._drop(oldest, now_s), Refusal("queue_timeout")))
+        while len(queue.held) > settings.max_held_requests:
+            done.append((self._drop(queue.to_shed(), now_s), Refusal("queue_full")))
         # A hair later, so that rounding cannot leave the backend not quite open.
-        self.wake_s = wake_s + 1e-6 if queue.lane_of else inf
+        self.wake_s = wake_s + 1e-6 if queue.held else inf
         return done
 
     def first_token(self, placement: Placement, now_s: float) -> None:
-        placement.replica.load.first_token(placement.ticket, now_s)
-        placement.replica.count_first_tokens(placement.ticket.shape.sequences)
-        if self.peers.outbox is not None:
-            self.peers.outbox.first_token(placement.replica, placement.ticket, now_s)
+        replica = placement.replica
+        replica.load.first_token(placement.ticket, now_s)
+        replica.count_first_tokens(placement.ticket.shape.sequences)
+        if placement.deadline is not None:
+            placement.deadline.step_mark = replica.deadlines.steps
+        for listener in self.listeners:
+            listener.first_token(placement, now_s)
 
     def ended(
         self,
@@ -248,47 +211,18 @@ class Dispatcher:
         is_timed: bool = True,
         never_ran: bool = False,
     ) -> None:
-        """`used` is what the backend reported for a whole answer; None for any other ending.
-
-        `is_timed` is false if the time was not all the backend's, as when the caller read slowly.
-        `never_ran` says that the backend turned it down or was not reached, so its work is taken back.
-        """
-        replica, ticket, outbox = placement.replica, placement.ticket, self.peers.outbox
-        self._close(placement.job, True, used is not None, never_ran)
-        replica.load.remove(ticket, used is not None, never_ran, now_s)
-        if outbox is not None:
-            self.peers.turns.ended(replica, ticket)
-            outbox.ended(replica, ticket, used is not None, never_ran, now_s)
-        if never_ran:
-            replica.paced_until_s -= placement.paced_s
-            if self.watcher is not None and replica.state is State.READY:  # or the fault was the backend's
-                self.watcher.turned_down(placement.job)
-        if replica.tariff.token_prices is not None:
-            return
-        prefix = placement.job.prefix
-        if never_ran or (used is None and not ticket.decoding):
-            replica.cache.drop(prefix)
-            return
-        if used is not None and not cached_is_reported:
-            used = replace(used, cached_tokens=min(ticket.shape.cached_tokens, used.input_tokens))
-        shape = used or ticket.shape
-        new_tokens = shape.input_tokens - shape.cached_tokens + shape.output_tokens
-        replica.cache.release(prefix, new_tokens, replica.tariff.profile.kv_tokens)
-        if outbox is not None:
-            is_unchecked = used is not None and not cached_is_reported
-            outbox.released(replica, prefix, new_tokens, placement.quote.matched_tokens * is_unchecked)
-        if used is None:
-            return
-        if self.watcher is not None:
-            self.watcher.answered(placement, used, is_timed, now_s)
-        if matched_tokens := placement.quote.matched_tokens:
-            replica.check_cache(matched_tokens, used.cached_tokens if cached_is_reported else None)
-        predicted_s = ticket.prefill_s + used.output_tokens / used.sequences * replica.tariff.profile.base_s
-        replica.outruns_profile = now_s - ticket.sent_s < predicted_s / _OUTRUN_FACTOR
-        if is_timed and self.settings.learn:
-            shown = replica.learn_from_request(ticket, used, now_s)
-            if outbox is not None:
-                outbox.timed(replica, shown, now_s - ticket.sent_s)
+        """`Result` explains the arguments."""
+        replica = placement.replica
+        replica.load.remove(placement.ticket, used is not None, never_ran, now_s)
+        if placement.deadline is not None:
+            replica.deadlines.remove(placement.deadline)
+        if placement.conversation is not None:
+            placement.conversation.paused_s = now_s
+        result = Result(used, is_timed, never_ran)
+        if replica.tariff.token_prices is None:
+            self._learn(placement, result, cached_is_reported, now_s)
+        for listener in self.listeners:
+            listener.ended(placement, result, now_s)
 
     def scraped(self, replica: Replica, reading: Reading, now_s: float) -> None:
         replica.scraped(reading, self.settings.learn, now_s)
@@ -301,80 +235,152 @@ class Dispatcher:
         scorer = (
             pool.scorer if pool.replicas else Scorer([replica], self.settings.targets, self._random.random)
         )
-        return live_token_prices(scorer, replica, now_s)
+        return scorer.token_prices(replica, now_s)
+
+    def _still_valid(
+        self, earlier: tuple[Wait, int] | None, reserved: Container[Replica], now_s: float
+    ) -> Wait | None:
+        """A request is not scored again until its time, unless what it waited for has changed."""
+        if earlier is None:
+            return None
+        wait, endings = earlier
+        if now_s >= wait.until_s or (wait.replica is not None and wait.replica.load.endings != endings):
+            return None
+        claimed = self.peers.turns.claimed
+        return wait if all(each in reserved or each.name in claimed for each in wait.yields_to) else None
 
     def _offer(
         self,
-        job: Job,
+        request: Request,
         pool: Pool,
-        demand: Demand,
         candidates: Candidates,
         passed_over: PassedOver,
-        reserved: Container[Replica],
+        reserved: set[Replica],
         now_s: float,
-    ) -> Placement | Wait:
+    ) -> Placement | Refusal | Wait:
+        if not candidates:
+            return Refusal("no_backend", passed_over)
         if now_s - self._refreshed_s >= _REFRESH_INTERVAL_S:
             self._refresh(now_s)
-        choice = self._chooser.choose(job, pool, demand, candidates, passed_over, reserved, now_s)
-        if isinstance(choice, Wait):
-            return choice
-        quote, runner_up = choice
-        replica, shape = quote.replica, job.shape
-        if quote.cached_tokens:
-            shape = replace(shape, cached_tokens=quote.cached_tokens)
+        request.offered_s = min(request.offered_s, now_s)
+        rivals = 0
+        if self.peers.by_id:
+            reserved |= self.peers.turns.left_to_peers(request, now_s)
+            rivals = len(self.peers.by_id) * self.queue.is_contended_elsewhere
+        offer = Offer(request, pool, candidates, passed_over, reserved, self.settings, rivals)
+        policy = self._cost_policy if self.settings.policy == "cost" else self._other_policy
+        choice = _choose_with_hosted(policy, offer, now_s) if pool.has_hosted else policy.choose(offer, now_s)
+        return self._place(offer, choice, now_s) if isinstance(choice, tuple) else choice
+
+    def _place(self, offer: Offer, choice: Choice, now_s: float) -> Placement:
+        request, pool, (quote, runner_up) = offer.request, offer.pool, choice
+        job, replica, deadline = request.job, quote.replica, None
         in_flight = replica.load.sequences
-        ticket = replica.load.add(shape, job.streamed, now_s)
-        if job.prefix is not None and replica.tariff.token_prices is None:
-            replica.cache.hold(job.prefix)
-        paced_s = count_prefill(replica, ticket.prefill_s, demand.tightest, now_s)
+        ticket = replica.load.add(quote.shape, job.streamed, now_s)
+        if replica.tariff.token_prices is None:
+            if self.settings.policy == "cost" and not replica.outruns_profile:
+                deadline = deadline_for(request, quote, now_s)
+                replica.deadlines.add(deadline, quote.delay_s, now_s)
+            if job.prefix is not None:
+                replica.cache.hold(job.prefix, replica.tariff.profile)
+                if request.conversation is not None:
+                    self.conversations.place(request.conversation, job.prefix, replica)
         replica.placed_s = now_s
         if replica.ramp_began_s == inf:
             replica.ramp_began_s = now_s
         pool.placements += 1
-        weighted_nano = (quote.fare_nano + 1) / job.tenant.weight  # free hardware is still shared, by count
-        self.queue.charge(job.tenant.name, weighted_nano)
-        if (outbox := self.peers.outbox) is not None:
-            self.peers.turns.placed(replica, ticket)
-            outbox.placed(replica, ticket, job.prefix)
-            news = outbox.tenant(demand, job.tenant.name)
-            news.charged_nano += weighted_nano
-            news.served_s += 0.0 if job.tier == "flex" else quote.work_s
-        model = pool.model_of[replica]
-        return Placement(
-            job, replica, model, replica.tariff, ticket, quote, runner_up, in_flight, passed_over, paced_s
+        placement = Placement(
+            job,
+            replica,
+            pool.model_of[replica],
+            replica.tariff,
+            ticket,
+            quote,
+            runner_up,
+            in_flight,
+            offer.passed_over,
+            request.conversation,
+            deadline,
         )
+        # Free hardware is still shared, by count.
+        self._charge(job.tenant.name, (quote.fare_nano + 1) / job.tenant.weight, now_s)
+        for listener in self.listeners:
+            listener.placed(placement, now_s)
+        return placement
 
-    def _drop(self, job: Job) -> Job:
-        self.queue.remove(job)
-        self._close(job, was_running=False, was_answered=False, never_ran=False)
-        return job
+    def _charge(self, tenant: str, weighted_nano: float, now_s: float) -> None:
+        self.queue.charge(tenant, weighted_nano, now_s)
+        for listener in self.listeners:
+            listener.charged(tenant, weighted_nano)
 
-    def _close(self, job: Job, was_running: bool, was_answered: bool, never_ran: bool) -> None:
-        demand, work_s, opened_s = self._opened.pop(job)
-        if job.tier != "flex":
-            demand.closed(job.tenant.name, was_running, was_answered)
-            if never_ran:
-                demand.refund(work_s, opened_s)
-            if self.peers.outbox is not None:
-                news = self.peers.outbox.tenant(demand, job.tenant.name)
-                news.answered += was_answered
-                news.asked_s -= work_s * never_ran
+    def _learn(self, placement: Placement, result: Result, cached_is_reported: bool, now_s: float) -> None:
+        """What an ending shows of a rented backend's cache and speed."""
+        replica, ticket, used = placement.replica, placement.ticket, result.used
+        prefix, match, profile = placement.job.prefix, placement.quote.match, replica.tariff.profile
+        if result.never_ran or (used is None and not ticket.decoding):
+            replica.cache.drop(prefix)
+            return
+        shape = used or ticket.shape
+        result.left_tokens = shape.input_tokens + shape.output_tokens
+        replica.cache.release(prefix, result.left_tokens, profile)
+        if used is None:
+            return
+        result.used = used = replica.learn_from_hits(ticket, match, used, cached_is_reported)
+        result.unchecked_hit_tokens = 0 if cached_is_reported else match.cached_tokens
+        predicted_s = profile.prefill_work_s(used) + (used.answer_tokens + 1) * profile.base_s
+        replica.outruns_profile = now_s - ticket.sent_s < predicted_s / _OUTRUN_FACTOR
+        if result.is_timed and self.settings.learn:
+            result.observations = replica.learn_from_request(ticket, used, now_s)
+
+    def _drop(self, request: Request, now_s: float) -> Job:
+        self.queue.remove(request)
+        if request.conversation is not None:
+            request.conversation.paused_s = now_s
+        return request.job
+
+    def _fleet_changed(self) -> None:
+        self._pools.clear()
+        self._waits.clear()
 
     def _ramp_up(self, replica: Replica) -> None:
         """Its caches are cold and it may still be compiling. At the gateway's own start, nothing ramps."""
         replica.cache.forget()
         if any(other.placed_s > -inf for other in self.replicas if other is not replica):
-            self._chooser.ramps.begin(replica)
+            begin_ramp(replica)
 
     def _refresh(self, now_s: float) -> None:
         self._refreshed_s = now_s
         self.peers.expire(now_s)
-        self._chooser.ramps.end_those_due(now_s)
+        self.conversations.update(self.replicas, now_s)
         for replica in self.replicas:
+            end_ramp_if_due(replica, now_s)
             replica.room.expire(now_s)
             replica.load.advance(now_s)
             replica.load.total()
+            # A fare is charged as predicted, so a tenant could otherwise pass its share with long answers.
+            for tenant, weighted_nano in replica.deadlines.overruns() if self.queue.held else ():
+                self._charge(tenant, weighted_nano, now_s)
         if now_s - self._kinds_updated_s >= _KINDS_INTERVAL_S:
             self._kinds_updated_s = now_s
             for pool in self._pools.values():
                 pool.update_kinds()
+
+
+def _choose_with_hosted(policy: Policy, offer: Offer, now_s: float) -> Choice | Wait | Refusal:
+    """Rent is paid anyway, so a backend billed per token takes only what rented ones would serve late."""
+    request, job = offer.request, offer.request.job
+    hosted = [per_token_quote(job, each) for each in offer.candidates if each.tariff.token_prices is not None]
+    hosted.sort(
+        key=lambda quote: (quote.fare_nano, quote.replica.load.requests + quote.replica.load.peer_requests)
+    )
+    offer.candidates = rented = tuple(each for each in offer.candidates if each.tariff.token_prices is None)
+    may_wait = not hosted or job.tier == "flex"
+    quotes = offer.pool.scorer.ranked(job, rented, request.worth_s, offer.home, now_s)
+    if rented and (may_wait or any(each.on_time and not is_falling_behind(request, each) for each in quotes)):
+        choice = policy.choose(offer, now_s)
+        may_wait |= now_s - job.arrived_s < _HOSTED_AFTER_SHARE_OF_FIRST_TOKEN * request.targets.first_token_s
+        if may_wait or not isinstance(choice, Wait):
+            offer.passed_over.extend((quote.replica.name, RENTED_HAS_ROOM) for quote in hosted)
+            return choice
+    offer.passed_over.extend((replica.name, WOULD_BE_LATE) for replica in rented)
+    return hosted[0], hosted[1] if len(hosted) > 1 else None

@@ -75,6 +75,7 @@ class Load:
         self.max_sequences = profile.max_seqs
         self.requests = 0  # this gateway's
         self.peer_requests = 0
+        self.endings = 0  # so far, so that a request that waits here can tell whether to look again
         # These count both:
         self.counted_sequences = 0
         self.decoding = 0  # sequences past their first token
@@ -90,7 +91,9 @@ class Load:
         self.sequences = 0
         self.kv_tokens = 0.0
         self.step_s = profile.base_s
-        self.tokens_to_come = 0.0  # answers that have outrun their prediction should go on as long again
+        self.tokens_to_come = 0.0  # answers that are past their middle are taken to go on as long again
+        # What the contexts will grow by. In steady traffic answers are half done, and endings undo growth.
+        self.growth_tokens = 0.0
         self.prefill_share = 0.0
         self.prefill_done_s = -inf  # when the prefill already sent should be done
         self.first_token_due_s = inf  # when the oldest stream that has none should show it
@@ -103,14 +106,22 @@ class Load:
         self._prompt_tokens = self._decoding_prompt_tokens = 0
         self._step_marks = 0.0
         self._sent_s = self._sent_tokens = self._sent_pairs = 0.0
-        self._busy_s = self._steps = self._sequence_steps = self._kv_steps = 0.0
+        self._busy_s = self.steps = self._sequence_steps = self._kv_steps = 0.0
         self._prefill_tokens = self._attention_pairs = 0.0
+
+    def backlog_s(self, now_s: float) -> float:
+        """The time until the prefill that was already sent should be done."""
+        if now_s > self.first_token_due_s:
+            # An overdue first token should take as long again. That shows the queue of a backend that
+            # publishes no metrics, or is slower than its profile.
+            return now_s - self.first_token_due_s + self.behind_due_s
+        return self.prefill_done_s - now_s if self.prefill_done_s > now_s else 0.0
 
     def odometer(self) -> Odometer:
         tokens, pairs = self._prefill_tokens, self._attention_pairs
         if self._awaited and (oldest := next(iter(self._awaited))).tokens_mark < tokens:
             tokens, pairs = oldest.tokens_mark, oldest.pairs_mark  # the model has run ahead of the facts
-        return Odometer(self._busy_s, self._steps, self._sequence_steps, self._kv_steps, tokens, pairs)
+        return Odometer(self._busy_s, self.steps, self._sequence_steps, self._kv_steps, tokens, pairs)
 
     def add(self, shape: Shape, streamed: bool, now_s: float) -> Ticket:
         self.advance(now_s)
@@ -137,7 +148,7 @@ class Load:
         ticket.first_token_s = now_s
         ticket.at_first_token = Odometer(
             self._busy_s,
-            self._steps,
+            self.steps,
             self._sequence_steps,
             self._kv_steps,
             ticket.tokens_mark,
@@ -161,6 +172,7 @@ class Load:
         else:
             self.pending_prefill_tokens -= ticket.uncached_tokens
         self.requests -= 1
+        self.endings += 1
         self.counted_sequences -= shape.sequences
         self._prompt_tokens -= shape.input_tokens
         self.output_tokens -= shape.output_tokens
@@ -206,17 +218,18 @@ class Load:
             self.pending_prefill_tokens - peers.pending_prefill_tokens,
             self._step_marks - peers.step_marks,
         )
-        return own, own.decoding * self._steps - own.step_marks
+        return own, own.decoding * self.steps - own.step_marks
 
     def step_marks_for(self, decoding: int, generated_tokens: float) -> float:
         """For a peer's sequences. From here on their contexts grow with this gateway's step clock."""
         most_tokens = decoding * self.profile.kv_tokens
-        return decoding * self._steps - (generated_tokens if generated_tokens < most_tokens else most_tokens)
+        return decoding * self.steps - (generated_tokens if generated_tokens < most_tokens else most_tokens)
 
     def shift_peers(self, before: Counts, after: Counts, sequences_sent: int) -> None:
         """One peer's part has changed. Call `advance` first."""
         peers = self._peers
         self.peer_requests += after.requests - before.requests
+        self.endings += after.sequences < before.sequences + sequences_sent
         peers.sequences += (change := after.sequences - before.sequences)
         self.counted_sequences += change
         peers.decoding += (change := after.decoding - before.decoding)
@@ -286,10 +299,12 @@ class Load:
 
     def total(self) -> None:
         profile = self.profile
-        generated = self.decoding * self._steps - self._step_marks
+        generated = self.decoding * self.steps - self._step_marks
         if generated > _MAX_OUTPUT_OVERRUN * self.output_tokens:
             generated = _MAX_OUTPUT_OVERRUN * self.output_tokens
-        self.tokens_to_come = abs(self.output_tokens - generated)
+        growth_tokens = self.output_tokens - 2 * generated
+        self.growth_tokens = growth_tokens if growth_tokens > 0 else 0.0
+        self.tokens_to_come = self.growth_tokens + generated
         self.sequences = sequences = self.counted_sequences + self.other_sequences
         self.kv_tokens = kv_tokens = self._prompt_tokens + generated + self.other_kv_tokens
         if sequences > self.max_sequences:
@@ -358,8 +373,8 @@ class Load:
 
     def _step(self, steps: float) -> None:
         decoding = self.decoding
-        context = self._decoding_prompt_tokens + decoding * (self._steps + steps / 2) - self._step_marks
-        self._steps += steps
+        context = self._decoding_prompt_tokens + decoding * (self.steps + steps / 2) - self._step_marks
+        self.steps += steps
         self._sequence_steps += steps * decoding
         self._kv_steps += steps * context
 
@@ -371,11 +386,11 @@ class Load:
     def _start_decoding(self, ticket: Ticket) -> None:
         if not ticket.decoding:
             ticket.decoding = True
-            ticket.step_mark = self._steps
+            ticket.step_mark = self.steps
             self.pending_prefill_tokens -= ticket.uncached_tokens
             self.decoding += ticket.shape.sequences
             self._decoding_prompt_tokens += ticket.shape.input_tokens
-            self._step_marks += ticket.shape.sequences * self._steps
+            self._step_marks += ticket.shape.sequences * self.steps
 
     def _await_next(self, previous: Ticket, now_s: float) -> None:
         if self._awaited:

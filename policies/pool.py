@@ -39,6 +39,8 @@ class Pool:
         ready = set(self.ready)
         self.not_ready = tuple(replica for replica in self.replicas if replica not in ready)
         self.first_expiry_s = min((replica.expires_s for replica in self.replicas), default=inf)
+        self.random = random
+        self._per_token_s = targets.per_token_s
         self.scorer = Scorer(self.replicas, targets, random)
         self.context_of = {
             replica: replica.context_by_model[model] for replica, model in self.model_of.items()
@@ -54,6 +56,11 @@ class Pool:
         self.kinds: tuple[Profile, ...] = ()
         self.dearest: tuple[Replica, ...] = ()
         self.update_kinds()
+
+    def worth_s(self, shape: Shape) -> float:
+        """A request's work with nothing cached, on the first kind of backend. It only compares requests."""
+        profile = self.kinds[0]
+        return profile.prefill_work_s(shape) + profile.decode_work_s(shape, self._per_token_s)
 
     def update_kinds(self) -> None:
         """A kind is the backends with the same starting profile and price.

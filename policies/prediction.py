@@ -20,6 +20,7 @@ _MEMORY_SAMPLES = 32
 _OPENING_TRUSTED_AFTER_SAMPLES = 3
 _MAX_ENTRIES = 8192
 _RECENT_ERRORS = 256
+_UNANSWERED_PER_GUESS = 8
 
 K = TypeVar("K")
 Remembered = tuple[K, float, int]  # a key, its mean, and the samples behind it
@@ -109,6 +110,7 @@ class OutputPredictor:
 
     def __init__(self) -> None:
         self._by_kind: RecentMap[OutputKind, _RunningMean] = RecentMap(_MAX_ENTRIES)
+        self._unanswered: RecentMap[str, int] = RecentMap(_MAX_ENTRIES)  # guesses with no history, by model
         self._by_opening: RecentMap[tuple[OutputKind, int], _RunningMean] = RecentMap(_MAX_ENTRIES)
 
     def predict(self, kind: OutputKind, opening: int, least_tokens: int, limit_tokens: int | None) -> int:
@@ -118,7 +120,9 @@ class OutputPredictor:
         if mean is not None:
             tokens = round(mean.value)
         elif limit_tokens is None:
-            tokens = DEFAULT_OUTPUT_TOKENS
+            # The more requests go out with none coming back, the longer their answers must be.
+            self._unanswered.put(kind[1], asked := self._unanswered.get(kind[1], 0) + 1)
+            tokens = min(DEFAULT_OUTPUT_TOKENS * (1 + asked // _UNANSWERED_PER_GUESS), LONGEST_GUESS_TOKENS)
         else:
             tokens = LONGEST_GUESS_TOKENS
         if tokens < least_tokens:
@@ -126,6 +130,8 @@ class OutputPredictor:
         return limit_tokens if limit_tokens is not None and tokens > limit_tokens else tokens
 
     def observe(self, kind: OutputKind, opening: int, output_tokens: float) -> None:
+        if kind not in self._by_kind:
+            self._unanswered.put(kind[1], self._unanswered.get(kind[1], 0) // 2)
         by_kind = self._by_kind.get(kind) or _RunningMean()
         by_kind.add(output_tokens)
         self._by_kind.put(kind, by_kind)

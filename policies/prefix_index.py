@@ -1,19 +1,30 @@
 """What one backend probably has in its prefix cache.
 
-vLLM evicts idle blocks in the order in which they were released. So a block is still there if fewer tokens
-have been released since than there is free space, and the index needs only a stamp for each block and one
-running count. Two generations of stamps bound its size.
+vLLM evicts idle blocks in the order in which they were released, a prompt's tail first. The index keeps
+that order. Each ended request is an entry, and each block belongs to the entry that used it last. A block's
+depth is the tokens that were used after it, and it is cached while its depth is within the cache's size.
+
+The index remembers more than fits. A hit that is deeper than the KV space reveals an offload tier.
 """
 
-from collections.abc import Sequence
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
 
 from msgspec import Struct
 
-MAX_BLOCKS = 32_768  # in each generation
-_HELD = float("inf")
+from policies.profile import Profile
+
+MAX_BLOCKS = 65_536
+_MAX_ENTRIES = 4096
+_REMEMBERED_CACHES = 4  # in multiples of the cache's size
+_RUNNING = 2**62  # the entry of blocks that a running request holds
 # Until this many predicted tokens have been checked, reports move the trust only part of the way.
 _TRUST_PRIOR_TOKENS = 4096
 _TRUST_MEMORY_TOKENS = 400_000
+# Prompt lengths are estimates, so a hit counts as whole from this share of the known prefix.
+_WHOLE_HIT_SHARE = 0.8
+_SMALLEST_TIER = 1.5  # in multiples of the KV space; depths are estimates too
 
 
 class Prefix(Struct, frozen=True, gc=False):
@@ -22,65 +33,76 @@ class Prefix(Struct, frozen=True, gc=False):
     hashes: Sequence[int]
     ends: Sequence[int]  # where each block ends, in any unit; may be longer than `hashes`
     tokens_per_unit: float = 1.0
+    cache_key: int | None = None  # the hash of the caller's `prompt_cache_key`
+
+    def tokens_in(self, blocks: int) -> int:
+        return int(self.ends[blocks - 1] * self.tokens_per_unit) if blocks else 0
+
+
+class Match(Struct, frozen=True, gc=False):
+    cached_tokens: int = 0  # the start of the prompt that should be cached, before `trust` is applied
+    known_tokens: int = 0  # the start that the backend has seen, evicted or not
+    depth_tokens: float = 0.0  # of the last block that it has seen
+    running_tokens: int = 0  # the start that running requests hold, and so takes no more space
+
+
+NO_MATCH = Match()
 
 
 class PrefixIndex:
-    __slots__ = (
-        "_predicted",
-        "_released_tokens",
-        "_reported",
-        "_turned_at_tokens",
-        "newer",
-        "older",
-        "trust",
-    )
-
     def __init__(self) -> None:
         self.trust = 1.0  # the share of predicted hits that the backend confirms
-        self.newer: dict[int, float] = {}
-        self.older: dict[int, float] = {}
-        self._released_tokens = 0
-        self._turned_at_tokens = 0
+        self.entry_of: dict[int, int] = {}  # by block
+        self._first_entry = 0
+        self._entry_tokens: list[int] = []  # what each entry still owns, oldest first
+        self._added_tokens = 0  # since the oldest entries were last dropped
+        self._offload_tokens = 0.0  # as hits have shown it
+        self._has_shown_end = False
         self._predicted = self._reported = 0.0
 
-    def matched_tokens(self, prefix: Prefix, free_tokens: float) -> int:
-        """The longest start of the prompt that should be cached, before `trust` is applied."""
-        hashes, newer, older = prefix.hashes, self.newer, self.older
-        oldest_kept = self._released_tokens - free_tokens
-        matched, beyond = 0, len(hashes) + 1
-        while beyond - matched > 1:
-            middle = (matched + beyond) // 2
-            stamp = newer.get(hashes[middle - 1]) or older.get(hashes[middle - 1])
-            if stamp is not None and stamp > oldest_kept:
-                matched = middle
-            else:
-                beyond = middle
-        return int(prefix.ends[matched - 1] * prefix.tokens_per_unit) if matched else 0
+    def size_tokens(self, profile: Profile) -> float:
+        """An offload tier holds a copy of what the KV space holds, so the two do not add up."""
+        return max(profile.kv_tokens, profile.offload_tokens or self._offload_tokens)
 
-    def hold(self, prefix: Prefix) -> None:
+    def match(self, prefix: Prefix, profile: Profile, running_tokens: float) -> Match:
+        size_tokens = self.size_tokens(profile)
+        cached_tokens = known_tokens = shared_tokens = 0
+        depth_tokens = 0.0
+        for entry, tokens in self._runs(prefix):
+            if entry == _RUNNING:
+                shared_tokens += tokens
+            else:
+                depth_tokens = (
+                    running_tokens + sum(self._entry_tokens[entry - self._first_entry + 1 :]) + tokens
+                )
+            if cached_tokens == known_tokens:
+                cached_tokens += int(max(min(tokens + size_tokens - depth_tokens, tokens), 0))
+            known_tokens += tokens
+        return Match(cached_tokens, known_tokens, depth_tokens, shared_tokens)
+
+    def has(self, block: int, profile: Profile, running_tokens: float) -> bool:
+        """Whether any of the prompt that last used this block should still be cached."""
+        entry = self.entry_of.get(block)
+        if entry is None or entry == _RUNNING:
+            return entry is not None
+        return running_tokens + sum(self._entry_tokens[entry - self._first_entry + 1 :]) < self.size_tokens(
+            profile
+        )
+
+    def hold(self, prefix: Prefix, profile: Profile) -> None:
         """A running request's blocks cannot be evicted."""
-        if len(self.newer) >= MAX_BLOCKS:
-            self._turn_over()
-        self.newer.update(dict.fromkeys(prefix.hashes[:MAX_BLOCKS], _HELD))
+        self._take_over(prefix, _RUNNING, profile)
 
     def drop(self, prefix: Prefix | None) -> None:
         """For a request that ended before its prompt was computed."""
         for block in prefix.hashes if prefix else ():
-            self.newer.pop(block, None)
+            self.entry_of.pop(block, None)
 
-    def release(self, prefix: Prefix | None, new_tokens: int, capacity_tokens: int) -> None:
-        """`new_tokens` is what the request added to the cache, whether or not it has a prefix."""
-        self._released_tokens += new_tokens + 1
-        if len(self.newer) >= MAX_BLOCKS or self._released_tokens - self._turned_at_tokens > capacity_tokens:
-            self._turn_over()
-        if prefix is not None:
-            self.newer.update(dict.fromkeys(prefix.hashes[:MAX_BLOCKS], self._released_tokens))
-
-    def hear(self, prompts: Sequence[Sequence[int]], new_tokens: int, capacity_tokens: int) -> None:
-        """A peer's blocks count as just released even while they run: their ending may never be heard."""
-        self.release(None, new_tokens, capacity_tokens)
-        for hashes in prompts:
-            self.release(Prefix(hashes, ()), 0, capacity_tokens)
+    def release(self, prefix: Prefix | None, tokens: int, profile: Profile) -> None:
+        """`tokens` is all that the request leaves in the cache, whether or not it has a prefix."""
+        self._entry_tokens.append(tokens)
+        self._added_tokens += tokens
+        self._take_over(prefix, self._first_entry + len(self._entry_tokens) - 1, profile)
 
     def check(self, predicted_tokens: float, reported_tokens: float) -> None:
         """Compare predicted hits with the backend's own count, for one request or for an interval."""
@@ -91,10 +113,53 @@ class PrefixIndex:
             share = (self._reported + _TRUST_PRIOR_TOKENS) / (self._predicted + _TRUST_PRIOR_TOKENS)
             self.trust = min(share, 1.0)
 
+    def learn_size(self, match: Match, reported_tokens: int, profile: Profile) -> None:
+        """A hit shows that the cache is at least that deep, and a miss shows where it ends."""
+        beyond_tokens = match.depth_tokens - profile.kv_tokens
+        if beyond_tokens <= 0:
+            return
+        if reported_tokens >= _WHOLE_HIT_SHARE * match.known_tokens:
+            # Until a miss, the guess goes well past the hit, or the cache would never get to show more.
+            guess_tokens = match.depth_tokens + (0 if self._has_shown_end else beyond_tokens)
+            self._offload_tokens = max(self._offload_tokens, guess_tokens)
+        elif (end_tokens := match.depth_tokens - match.known_tokens + reported_tokens) < self._offload_tokens:
+            self._offload_tokens = (self._offload_tokens + end_tokens) / 2
+            self._has_shown_end |= end_tokens > _SMALLEST_TIER * profile.kv_tokens
+
     def forget(self) -> None:
         """The backend has restarted."""
-        self.newer, self.older = {}, {}
+        self.entry_of, self._entry_tokens = {}, []
 
-    def _turn_over(self) -> None:
-        self.older, self.newer = self.newer, {}
-        self._turned_at_tokens = self._released_tokens
+    def _runs(self, prefix: Prefix) -> Iterator[tuple[int, int]]:
+        """The known start of the prompt, as runs of blocks: each one's entry, and its tokens."""
+        hashes, entry_of = prefix.hashes, self.entry_of.get
+        blocks = tokens = 0
+        while blocks < len(hashes) and (entry := entry_of(hashes[blocks])) is not None:
+            blocks = bisect_left(hashes, True, blocks + 1, key=lambda block: entry_of(block) != entry)
+            start_tokens, tokens = tokens, prefix.tokens_in(blocks)
+            yield entry, tokens - start_tokens
+
+    def _take_over(self, prefix: Prefix | None, new_entry: int, profile: Profile) -> None:
+        entry_tokens = self._entry_tokens
+        if prefix is not None:
+            for entry, tokens in self._runs(prefix):
+                if entry != _RUNNING:
+                    position = entry - self._first_entry
+                    entry_tokens[position] = max(entry_tokens[position] - tokens, 0)
+            self.entry_of.update(dict.fromkeys(prefix.hashes[: MAX_BLOCKS // 2], new_entry))
+        remembered_tokens = _REMEMBERED_CACHES * self.size_tokens(profile)
+        is_full = len(entry_tokens) > _MAX_ENTRIES or len(self.entry_of) > MAX_BLOCKS
+        if is_full or self._added_tokens > remembered_tokens:
+            depths_tokens = list(accumulate(reversed(entry_tokens)))
+            kept = bisect_left(depths_tokens, remembered_tokens)
+            self._drop_all_but(min(kept, len(entry_tokens) // 2) if is_full else kept)
+
+    def _drop_all_but(self, entries: int) -> None:
+        dropped = len(self._entry_tokens) - entries
+        del self._entry_tokens[:dropped]
+        self._first_entry = first = self._first_entry + dropped
+        self._added_tokens = 0
+        self.entry_of = {block: entry for block, entry in self.entry_of.items() if entry >= first}
+        if len(self.entry_of) > MAX_BLOCKS * 3 // 4:
+            # Running requests hold that many, or peers' endings were lost. A real ending enters them again.
+            self.entry_of = {block: entry for block, entry in self.entry_of.items() if entry != _RUNNING}

@@ -19,6 +19,11 @@ class Shape(Struct, frozen=True, gc=False):
     prompts: int = 1
     sequences: int = 1  # prompts times samples of each
 
+    @property
+    def answer_tokens(self) -> float:
+        """The output of one sequence."""
+        return self.output_tokens / self.sequences
+
 
 class Profile(Struct, frozen=True, gc=False):
     """The step model's coefficients for a whole replica, with its limits."""
@@ -41,9 +46,15 @@ class Profile(Struct, frozen=True, gc=False):
         return uncached * (self.per_prefill_token_s + self.per_attention_pair_s * mean_attended)
 
     def decode_work_s(self, shape: Shape, per_token_target_s: float) -> float:
-        """Each output token's own terms, plus its share of the base in a batch as full as it can be."""
+        return self.decode_times_s(shape, per_token_target_s)[0]
+
+    def decode_times_s(self, shape: Shape, per_token_target_s: float) -> tuple[float, float]:
+        """The work of the output, and what its sequences add to each step.
+
+        The work is each token's own terms, plus its share of the base in a batch as full as it can be.
+        """
         _, own_s, batch = self.decode_terms(shape, per_token_target_s)
-        return shape.output_tokens * (own_s + self.base_s / batch)
+        return shape.output_tokens * (own_s + self.base_s / batch), own_s * shape.sequences
 
     def decode_terms(self, shape: Shape, per_token_target_s: float) -> tuple[float, float, float]:
         """A sequence's mean context `c`, its own seconds a step `d`, and the batch `B` of its like."""

@@ -4,15 +4,17 @@ from collections.abc import Container, Mapping
 from enum import StrEnum
 from math import inf
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from policies import observations
+from policies.deadlines import Deadlines
 from policies.features import NO_FEATURES, Feature
 from policies.learner import Learned, Learner
 from policies.load import Load, Odometer, Ticket
 from policies.observations import Observation
-from policies.prefix_index import PrefixIndex
-from policies.profile import Profile, Shape
+from policies.prefix_index import Match, PrefixIndex
+from policies.profile import Shape
 from policies.room import USUAL_MAX_SEQS, ChunkSize, Reading, Room
 from policies.tariff import Tariff
 
@@ -26,6 +28,14 @@ class State(StrEnum):
     FAILING = "failing"  # answers probes but fails requests; used only when nothing else can serve
     UNHEALTHY = "unhealthy"  # fails probes
     DRAINING = "draining"  # finishes what it has
+
+
+class WorkingSet(Struct, gc=False):
+    """A backend's conversations, each weighted by the chance that it returns soon."""
+
+    tokens: float = 0.0
+    recompute_s: float = 0.0  # the prefill that they would need if they were evicted
+    value: float = 0.0  # of their next turns' being on time
 
 
 class Replica:
@@ -54,16 +64,17 @@ class Replica:
         self.starting_profile = tariff.profile
         self.load = Load(tariff.profile)
         self.room = Room(self.load)
+        self.deadlines = Deadlines(self.load)
         self.cache = PrefixIndex()
+        self.working_set = WorkingSet()
         self.learner = Learner(tariff.profile)
         self.placed_s = -inf
         self.ramp_began_s: float | None = None  # while it warms up; inf until its first request
-        self.paced_until_s = -inf
         self.outruns_profile = False  # its latest answer came far sooner than predicted
-        self._counted_from: tuple[Odometer, Reading, float] | None = None
-        self._first_tokens = 0  # since then
+        self._counted_from: tuple[Odometer, Reading, int, float] | None = None
+        self._first_tokens = 0
         self._unchecked_hit_tokens = self._unmatched_cached_tokens = 0
-        self._reports_cached = False
+        self._reports_cached = self._has_offload_tier = False
         self._reset_limits()
         self._publish(tariff)
 
@@ -104,6 +115,26 @@ class Replica:
             self._publish(replace(self.tariff, profile=self.learner.profile))
         return observation
 
+    def learn_from_hits(self, ticket: Ticket, match: Match, used: Shape, is_reported: bool) -> Shape:
+        """Returns what an answered request used, with the best figure for its cached tokens."""
+        profile, cached_tokens = self.tariff.profile, used.cached_tokens if is_reported else None
+        if match.cached_tokens:
+            self.check_cache(match.cached_tokens, cached_tokens)
+        if cached_tokens is None and self._has_offload_tier and ticket.first_token_s is not None:
+            # vLLM reports a request's hits only under a flag, but a long hit shows in the first token's time.
+            cold_s = profile.prefill_work_s(Shape(used.input_tokens, 0, match.running_tokens))
+            if ticket.first_token_s - ticket.sent_s < cold_s / 2:
+                cached_tokens = match.known_tokens
+            elif ticket.prefill_alone and not ticket.sequences_at_sent:
+                cached_tokens = match.running_tokens
+        if cached_tokens is None:
+            cached_tokens = ticket.shape.cached_tokens
+        else:
+            self.cache.learn_size(match, cached_tokens, profile)
+        if match.depth_tokens > profile.kv_tokens and cached_tokens > match.running_tokens:
+            ticket.prefill_alone = False  # its first token may have waited for the offload tier too
+        return used if is_reported else replace(used, cached_tokens=min(cached_tokens, used.input_tokens))
+
     def check_cache(self, matched_tokens: int, reported_tokens: int | None) -> None:
         if reported_tokens is None:
             self._unchecked_hit_tokens += matched_tokens
@@ -114,6 +145,9 @@ class Replica:
     def scraped(self, reading: Reading, learn: bool, now_s: float) -> None:
         self.load.advance(now_s)
         self.room.scraped(reading, now_s)
+        if reading.generation_tokens_total is not None:
+            self.deadlines.scraped(reading.generation_tokens_total, self._first_tokens)
+        self._has_offload_tier = bool(reading.offloaded_tokens_total)
         if reading.prefix_caching is False:
             self.cache.trust = 0.0
         if learn:
@@ -145,7 +179,7 @@ class Replica:
             return
         load = self.load
         if self._counted_from is not None:
-            start, earlier, began_s = self._counted_from
+            start, earlier, first_tokens, began_s = self._counted_from
             if now_s - began_s < _COUNTED_INTERVAL_S:
                 return
             generated = reading.generation_tokens_total - (earlier.generation_tokens_total or 0)
@@ -162,10 +196,9 @@ class Replica:
                     and self.learner.wants_sample(began_s, now_s)
                     and self._stayed_busy(start, began_s, now_s)
                 ):
-                    decoded = generated - self._first_tokens
+                    decoded = generated - (self._first_tokens - first_tokens)
                     self.observe(observations.counted(start, decoded, other_tokens, load), now_s)
-        self._counted_from = load.odometer(), reading, now_s
-        self._first_tokens = 0
+        self._counted_from = load.odometer(), reading, self._first_tokens, now_s
 
     def _stayed_busy(self, start: Odometer, began_s: float, now_s: float) -> bool:
         return self.load.odometer().busy_s - start.busy_s > 0.99 * (now_s - began_s)
@@ -184,23 +217,5 @@ class Replica:
 
     def _publish(self, tariff: Tariff) -> None:
         self.tariff = tariff
-        self.load.profile = profile = tariff.profile
+        self.load.profile = tariff.profile
         self.load.total()
-        self.terms = _terms(profile, tariff, self.learner.overhead_s)
-
-
-def _terms(profile: Profile, tariff: Tariff, overhead_s: float) -> tuple[float, ...]:
-    """What the score needs, laid flat because it is read for every backend at every decision."""
-    return (
-        profile.base_s,
-        profile.per_prefill_token_s,
-        profile.per_decode_seq_s,
-        profile.per_kv_token_s,
-        profile.per_attention_pair_s,
-        float(profile.kv_tokens),
-        float(profile.max_seqs),
-        1 / profile.chunk_tokens,
-        tariff.per_token_target_s - profile.base_s,
-        tariff.rent_nano_per_hour / 3600,
-        overhead_s,
-    )

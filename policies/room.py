@@ -156,8 +156,28 @@ class Room:
         self.believed_max_seqs, self._limit_sightings = None, 0
         self._update_sequence_limit()
 
-    def free_kv_tokens(self) -> float:
-        return self._load.profile.kv_tokens - self._load.kv_tokens * self._kv_ratio
+    def used_kv_tokens(self) -> float:
+        return self._load.kv_tokens * self._kv_ratio
+
+    def fits(self, added_tokens: float) -> bool:
+        """Only the gateways' requests count, or others who queue in vLLM would always get in first."""
+        load = self._load
+        return not load.counted_sequences or (
+            load.counted_sequences < self.sequence_limit
+            and load.kv_tokens - load.other_kv_tokens + added_tokens <= self.kv_limit_tokens
+        )
+
+    def steps_until_free(self, added_tokens: float, answer_tokens: float) -> float:
+        """On a full backend: the share of the batch that must end first, times the length of an answer."""
+        load = self._load
+        if not load.sequences:
+            return 0.0
+        fill = max(
+            (load.sequences + 1) / load.max_sequences, (load.kv_tokens + added_tokens) / self.kv_limit_tokens
+        )
+        if load.counted_sequences:
+            answer_tokens = load.output_tokens / load.counted_sequences
+        return max(fill - 1, 1 / load.sequences) * answer_tokens
 
     def scraped(self, reading: Reading, now_s: float) -> None:
         load = self._load

@@ -1,182 +1,192 @@
 """What it would cost, in dollars, to send a request to a backend now.
 
-For a request of o output tokens a sequence, on a backend with n sequences, a prefill backlog W and a share u
-of its time going to prefill:
+    score = fare + mean rent · (congestion + lateness + eviction)
 
-    first = waited + W + wait for room + prefill + (chunks + 1) · step
-    last  = first + o · (step + its own terms) / (1 - u)
-    D     = last / its allowance + n · prefill / stall horizon
-    score = fare + lateness price · (D⁴ - D⁴ on the same backend when idle)
+- Congestion is in proportion to the request's work there, so each kind of hardware keeps the work that it
+  is best at. It grows with the square of how full the backend is: in time a token, KV space or sequences.
+- Lateness grows with the fourth power of the share of its allowance that the request would use.
+- Eviction is the prefill that the backend's conversations lose, as new tokens push them out of its cache.
 
-D is the share of its own time that the request would use, plus the stall that it causes others. An idle
-backend that can meet the target has no queue price, so with room everywhere the lowest fare wins.
+The first two are counted from an idle backend, so with room everywhere the lowest fare wins.
 """
 
-from collections.abc import Callable, Collection, Sequence
-from math import inf
+from collections.abc import Callable, Collection, Iterable
+from operator import attrgetter
 
 from msgspec import Struct
 
 from policies.job import Job
 from policies.money import NANO_PER_USD
+from policies.prefix_index import NO_MATCH, Match
+from policies.profile import Shape
 from policies.replica import Replica
+from policies.settings import TenantTerms
 from policies.targets import LatencyTargets
 
-# A stall is weighed against the time allowed to an answer of this length.
-_STALLED_ANSWER_TOKENS = 750
+# Work per token depends on the context, so live token prices are quoted for one stated request.
+REFERENCE_INPUT_TOKENS = 1024
+REFERENCE_OUTPUT_TOKENS = 256
+
+_CONGESTION_WEIGHT = 0.35
+_LATENESS_WEIGHT = 0.2
+_EVICTION_WEIGHT = 2.0
+_MOST_LATENESS = 2.0  # allowances; past this, later is no worse
+# A conversation's last backend may have more of it than the index knows, as in an offload tier.
+_UNKNOWN_HIT_CHANCE = 0.1
 # A fleet with no price still has to balance its load.
 _FREE_FLEET_NANO_PER_HOUR = NANO_PER_USD
-_NO_ROOM_FACTOR = 1e30
 
 
 class Quote(Struct, gc=False):
     replica: Replica
-    work_s: float
+    shape: Shape  # with the tokens that are expected to hit the cache
     fare_nano: float
-    queue_price_nano: float
-    first_token_s: float  # from now
-    on_time: bool
-    has_room: bool
-    matched_tokens: int  # of the prompt, in the prefix index
-    cached_tokens: int  # of those, expected to hit
+    work_s: float = 0.0
+    match: Match = NO_MATCH
+    queue_price_nano: float = 0.0
+    score_nano: float = 0.0
+    evicted_s: float = 0.0
+    delay_s: float = 0.0  # that it would add to the answers under way
+    start_s: float = 0.0  # from now to its first token, if there is room
+    first_token_s: float = 0.0  # with the wait for room
+    token_s: float = 0.0  # a step with it in the batch
+    has_room: bool = True
+    on_time: bool = True
+
+    @property
+    def cached_tokens(self) -> int:
+        return self.shape.cached_tokens
+
+
+class TokenPrice(Struct, frozen=True):
+    """Nano-dollars per million tokens, in its two parts."""
+
+    fare_nano: int
+    queue_nano: int
 
 
 Choice = tuple[Quote, Quote | None]  # a backend, and the runner-up
+_score_nano = attrgetter("score_nano")
 
 
 class Scorer:
-    """Scores for one pool of rented backends. Its two constants come from their rent and the targets."""
+    """Scores for one pool of rented backends."""
 
     def __init__(
         self, replicas: Collection[Replica], targets: LatencyTargets, random: Callable[[], float]
     ) -> None:
         self._targets = targets
         self._random = random
-        rents = [r.tariff.rent_nano_per_hour for r in replicas if r.tariff.rent_nano_per_hour]
-        mean_nano_per_hour = sum(rents) / len(rents) if rents else _FREE_FLEET_NANO_PER_HOUR
-        self._lateness_price_nano = mean_nano_per_hour / 3600 * targets.first_token_s
-        self._stall_horizon_s = targets.last_token_allowance_s(0, _STALLED_ANSWER_TOKENS)
+        rents = [each.tariff.rent_nano_per_hour for each in replicas if each.tariff.rent_nano_per_hour]
+        self._nano_per_s = (sum(rents) / len(rents) if rents else _FREE_FLEET_NANO_PER_HOUR) / 3600
 
     def quote(self, job: Job, replica: Replica, now_s: float) -> Quote:
-        return self.best_two(job, (replica,), now_s)[0]
+        """For a backend that was chosen by other means."""
+        worth_s = replica.tariff.work_ns(job.shape) / 1e9
+        return self.ranked(job, (replica,), worth_s, None, now_s)[0]
 
-    def best_two(self, job: Job, replicas: Sequence[Replica], now_s: float) -> Choice:
-        """The lowest scores, backends with room first. Ties are random.
-
-        This is the router's inner loop, so `Tariff.work_ns` is written out in it.
-        """
-        shape, prefix, targets = job.shape, job.prefix, job.tenant.targets or self._targets
-        input_tokens, output_tokens, sequences = (
-            float(shape.input_tokens),
-            float(shape.output_tokens),
-            shape.sequences,
-        )
-        per_prompt = 1.0 / shape.prompts
-        answer_tokens = output_tokens / sequences
-        context_tokens = input_tokens * per_prompt + answer_tokens * 0.5
-        waited_s = now_s - job.arrived_s
-        first_allowance_s = targets.first_token_s + targets.per_prompt_token_s * input_tokens
-        allowance_s = first_allowance_s + targets.per_token_s * answer_tokens
-        per_allowance, per_horizon = 1.0 / allowance_s, 1.0 / self._stall_horizon_s
-        lateness_price_nano = self._lateness_price_nano
-        best_score = second_score = inf
-        best = second = None
-        ties = 1
-        opening = 0 if prefix is None else prefix.hashes[0]
+    def ranked(
+        self, job: Job, replicas: Iterable[Replica], worth_s: float, home: Replica | None, now_s: float
+    ) -> list[Quote]:
+        """Lowest score first, with ties at random. `home` is where its conversation last ran."""
+        whole, prefix, targets = job.shape, job.prefix, job.tenant.targets or self._targets
+        input_tokens, answer_tokens = whole.input_tokens, whole.answer_tokens
+        waited_s, nano_per_s = now_s - job.arrived_s, self._nano_per_s
+        first_allowance_s = targets.first_token_allowance_s(input_tokens)
+        allowance_s = targets.last_token_allowance_s(input_tokens, answer_tokens)
+        quotes = []
         for replica in replicas:
-            (
-                base_s,
-                token_s,
-                seq_s,
-                kv_s,
-                pair_s,
-                kv_tokens,
-                batch,
-                per_chunk,
-                headroom_s,
-                rent,
-                overhead_s,
-            ) = replica.terms
-            matched = cached = 0
-            uncached = input_tokens
-            if prefix is not None and (opening in replica.cache.newer or opening in replica.cache.older):
-                matched = replica.cache.matched_tokens(prefix, replica.room.free_kv_tokens())
-                cached = int(min(matched, input_tokens - 1) * replica.cache.trust)
-                uncached -= cached
-            prefill_s = uncached * (token_s + pair_s * (input_tokens - uncached * 0.5) * per_prompt)
-            own_s = seq_s + kv_s * context_tokens
-            if batch * context_tokens > kv_tokens:
-                batch = kv_tokens / context_tokens
-            if batch * own_s > headroom_s:
-                batch = headroom_s / own_s if own_s else 1.0
-            work_s = prefill_s + output_tokens * (own_s + (base_s / batch if batch > 1.0 else base_s))
-            fare_nano = work_s * rent
-            if fare_nano > second_score:
-                continue
+            tariff, load, room = replica.tariff, replica.load, replica.room
+            profile, shape, match = tariff.profile, whole, NO_MATCH
+            if prefix is not None and prefix.hashes[0] in replica.cache.entry_of:
+                match = replica.cache.match(prefix, profile, room.used_kv_tokens())
+                cached_tokens = int(min(match.cached_tokens, input_tokens - 1) * replica.cache.trust)
+                shape = Shape(
+                    input_tokens, whole.output_tokens, cached_tokens, whole.prompts, whole.sequences
+                )
+            uncached_tokens = input_tokens - shape.cached_tokens
+            prefill_s = profile.prefill_work_s(shape)
+            decode_s, own_step_s = profile.decode_times_s(shape, tariff.per_token_target_s)
+            work_s = prefill_s + decode_s
 
-            load, room = replica.load, replica.room
-            step_s, running = load.step_s, load.sequences
-            prefill_steps = uncached * per_chunk + 1.0
-            first_s = overhead_s + prefill_s + prefill_steps * step_s
-            if now_s > load.first_token_due_s:
-                # An overdue first token should take as long again. That shows the queue of a backend that
-                # publishes no metrics, or is slower than its profile.
-                first_s += now_s - load.first_token_due_s + load.behind_due_s
-            elif load.prefill_done_s > now_s:
-                first_s += load.prefill_done_s - now_s
-            slowdown = 1.0 / (1.0 - load.prefill_share)
-            has_room = True
-            if running and (
-                running >= load.max_sequences or load.kv_tokens + input_tokens > room.kv_limit_tokens
-            ):
-                has_room, wait_steps = _wait_for_room(replica, input_tokens, answer_tokens)
-                first_s += wait_steps * step_s * slowdown
-            own_s *= sequences
-            last_s = waited_s + first_s + answer_tokens * (step_s + own_s) * slowdown
-            used = last_s * per_allowance + running * prefill_s * per_horizon
-            idle = (
-                overhead_s + prefill_s + prefill_steps * base_s + answer_tokens * (base_s + own_s)
-            ) * per_allowance
-            used *= used
-            idle *= idle
-            queue_price_nano = lateness_price_nano * (used * used - (idle * idle if idle < 1.0 else 1.0))
-            score = fare_nano + queue_price_nano
-            if not has_room:
-                score = (score + 1.0) * _NO_ROOM_FACTOR
-            if score > second_score:
-                continue
-            on_time = last_s <= allowance_s and waited_s + first_s <= first_allowance_s
-            quote = Quote(
-                replica, work_s, fare_nano, queue_price_nano, first_s, on_time, has_room, matched, cached
+            # Its times on this backend as it is, and as if it were idle.
+            step_s, base_s, slowdown = load.step_s, profile.base_s, 1.0 / (1.0 - load.prefill_share)
+            prefill_steps = uncached_tokens / profile.chunk_tokens + 1.0
+            prompt_s = replica.learner.overhead_s + prefill_s
+            start_s = first_s = load.backlog_s(now_s) + prompt_s + prefill_steps * step_s
+            # Contexts grow only for as long as this answer lasts.
+            growth_tokens = load.sequences * answer_tokens
+            if growth_tokens > load.growth_tokens:
+                growth_tokens = load.growth_tokens
+            has_room, added_tokens = True, input_tokens - match.running_tokens + growth_tokens
+            if load.sequences >= load.max_sequences or load.kv_tokens + added_tokens > room.kv_limit_tokens:
+                has_room = room.fits(added_tokens)
+                first_s += room.steps_until_free(added_tokens, answer_tokens) * step_s * slowdown
+            last_s = first_s + answer_tokens * (step_s + own_step_s) * slowdown
+            idle_first_s = prompt_s + prefill_steps * base_s
+            idle_last_s = idle_first_s + answer_tokens * (base_s + own_step_s)
+            used = max((waited_s + first_s) / first_allowance_s, (waited_s + last_s) / allowance_s)
+            idle_used = max(idle_first_s / first_allowance_s, idle_last_s / allowance_s)
+
+            idle_fill = base_s / tariff.per_token_target_s
+            fill = max(
+                step_s * slowdown / tariff.per_token_target_s,
+                load.kv_tokens / room.kv_limit_tokens,
+                load.sequences / load.max_sequences,
             )
-            ties = ties + 1 if score == best_score else 1 if score < best_score else ties
-            if best is None or score < best_score or (score == best_score and self._random() * ties < 1.0):
-                best, best_score, second, second_score = quote, score, best, best_score
-            else:
-                second, second_score = quote, score
-        assert best is not None
-        return best, second
+            congestion_s = _CONGESTION_WEIGHT * work_s * (fill * fill - idle_fill * idle_fill)
+            lateness = (used if used < _MOST_LATENESS else _MOST_LATENESS) ** 4
+            lateness_s = _LATENESS_WEIGHT * worth_s * (lateness - (idle_used**4 if idle_used < 1.0 else 1.0))
+            new_share = (uncached_tokens + whole.output_tokens) / profile.kv_tokens
+            evicted_s = _EVICTION_WEIGHT * replica.working_set.recompute_s * new_share
+            fare_nano = work_s * tariff.rent_nano_per_hour / 3600
+            queue_price_nano = (congestion_s + lateness_s + evicted_s) * nano_per_s
+            score_nano = fare_nano + queue_price_nano
+            if replica is home:
+                score_nano -= _UNKNOWN_HIT_CHANCE * prefill_s * nano_per_s
+            # The answers under way share about half of this one's steps.
+            delay_s = prefill_s + own_step_s * answer_tokens / 2
+            token_s = step_s + own_step_s + profile.per_kv_token_s * growth_tokens
+            quotes.append(
+                Quote(
+                    replica,
+                    shape,
+                    fare_nano,
+                    work_s,
+                    match,
+                    queue_price_nano,
+                    score_nano,
+                    evicted_s,
+                    delay_s,
+                    start_s,
+                    first_s,
+                    token_s,
+                    has_room,
+                    used <= 1.0,
+                )
+            )
+        turn = int(self._random() * len(quotes))
+        return sorted(quotes[turn:] + quotes[:turn], key=_score_nano)
 
-
-def _wait_for_room(replica: Replica, input_tokens: float, answer_tokens: float) -> tuple[bool, float]:
-    """Whether a full backend may be sent a request all the same, and the steps until it would run."""
-    load, room = replica.load, replica.room
-    # In units of the whole batch: how much must finish first.
-    overfull = max(
-        (load.sequences + 1) / load.max_sequences, (load.kv_tokens + input_tokens) / room.kv_limit_tokens
-    )
-    mean_answer_tokens = (
-        load.output_tokens / load.counted_sequences if load.counted_sequences else answer_tokens
-    )
-    # Only the gateways' requests count here, or others who queue in vLLM would always get in first.
-    own_kv_tokens = load.kv_tokens - load.other_kv_tokens
-    has_room = not load.counted_sequences or (
-        load.counted_sequences < room.sequence_limit and own_kv_tokens + input_tokens <= room.kv_limit_tokens
-    )
-    return has_room, (overfull - 1) * mean_answer_tokens
+    def token_prices(self, replica: Replica, now_s: float) -> tuple[TokenPrice, TokenPrice]:
+        """The prefill price is the reference prompt's score. The decode price is what its answer adds."""
+        prompt, whole = (
+            per_token_quote(job, replica) if replica.tariff.token_prices else self.quote(job, replica, now_s)
+            for output_tokens in (0, REFERENCE_OUTPUT_TOKENS)
+            for job in [Job((), Shape(REFERENCE_INPUT_TOKENS, output_tokens), 0, TenantTerms(""), now_s)]
+        )
+        # A long answer has time to make up for a late start, so the answer's part may be nothing.
+        answer_queue_nano = max(0.0, whole.queue_price_nano - prompt.queue_price_nano)
+        return (
+            _per_million(prompt.fare_nano, prompt.queue_price_nano, REFERENCE_INPUT_TOKENS),
+            _per_million(whole.fare_nano - prompt.fare_nano, answer_queue_nano, REFERENCE_OUTPUT_TOKENS),
+        )
 
 
 def per_token_quote(job: Job, replica: Replica) -> Quote:
     """Someone else's fleet: its queue cannot be seen, and it is taken to have room."""
-    fare_nano = replica.tariff.fare_nano(job.shape, 0)
-    return Quote(replica, 0.0, fare_nano, 0.0, 0.0, True, True, 0, 0)
+    return Quote(replica, job.shape, replica.tariff.fare_nano(job.shape, 0))
+
+
+def _per_million(fare_nano: float, queue_nano: float, tokens: int) -> TokenPrice:
+    return TokenPrice(round(fare_nano * 1e6 / tokens), round(queue_nano * 1e6 / tokens))

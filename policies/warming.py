@@ -7,9 +7,8 @@
 
 from math import inf
 
-from policies.eligibility import Candidates, PassedOver
+from policies.filters import Candidates, PassedOver
 from policies.job import Job
-from policies.peers.turns import Turns
 from policies.pool import Pool
 from policies.replica import Replica
 from policies.scoring import Choice
@@ -29,42 +28,30 @@ _STALE_AFTER_S = 10.0
 _SAMPLES_TO_TRUST = 30
 
 
-class Ramps:
-    def __init__(self, turns: Turns) -> None:
-        self.replicas: list[Replica] = []
-        self._turns = turns
-
-    def begin(self, replica: Replica) -> None:
-        if replica.load.peer_requests > 2 * _RAMP_FIRST_REQUESTS:
-            return  # it is new only to this gateway
+def begin_ramp(replica: Replica) -> None:
+    if replica.load.peer_requests <= 2 * _RAMP_FIRST_REQUESTS:  # or it is new only to this gateway
         replica.ramp_began_s = inf  # its clock starts with its first request
-        if replica not in self.replicas:
-            self.replicas.append(replica)
-
-    def end_those_due(self, now_s: float) -> None:
-        for replica in self.replicas:
-            if _ramped_s(replica, now_s) >= _RAMP_S:
-                replica.ramp_began_s = None
-        self.replicas = [replica for replica in self.replicas if replica.ramp_began_s is not None]
-
-    def without_full(self, candidates: Candidates, passed_over: PassedOver, now_s: float) -> Candidates:
-        full = [
-            replica
-            for replica in self.replicas
-            if replica.load.requests
-            + replica.load.peer_requests
-            + self._turns.unheard_requests(replica, now_s)
-            >= _RAMP_FIRST_REQUESTS * 2 ** (_ramped_s(replica, now_s) / _RAMP_DOUBLING_S)
-        ]
-        others = tuple(replica for replica in candidates if replica not in full)
-        if not others:
-            return candidates
-        passed_over.extend((replica.name, WARMING_UP) for replica in full if replica in candidates)
-        return others
 
 
-def _ramped_s(replica: Replica, now_s: float) -> float:
-    return _RAMP_S if replica.ramp_began_s is None else max(now_s - replica.ramp_began_s, 0.0)
+def end_ramp_if_due(replica: Replica, now_s: float) -> None:
+    if replica.ramp_began_s is not None and now_s - replica.ramp_began_s >= _RAMP_S:
+        replica.ramp_began_s = None
+
+
+def without_warming(candidates: Candidates, passed_over: PassedOver, now_s: float) -> Candidates:
+    """Leave out those that have all the requests that their ramp allows, unless that is all of them."""
+    full = [
+        replica
+        for replica in candidates
+        if replica.ramp_began_s is not None
+        and replica.load.requests + replica.load.peer_requests
+        >= _RAMP_FIRST_REQUESTS
+        * 2 ** (min(max(now_s - replica.ramp_began_s, 0.0), _RAMP_S) / _RAMP_DOUBLING_S)
+    ]
+    if not full or len(full) == len(candidates):
+        return candidates
+    passed_over.extend((replica.name, WARMING_UP) for replica in full)
+    return tuple(replica for replica in candidates if replica not in full)
 
 
 def sample_instead(

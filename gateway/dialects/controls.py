@@ -38,6 +38,7 @@ class Controls(Struct, gc=False):
     truncation: Raw = _ABSENT
     prompt_logprobs: Annotated[int, Meta(ge=0, le=20)] | None = None
     cache_salt: str | None = None
+    prompt_cache_key: Raw = _ABSENT
     service_tier: str | None = None
     background: bool | None = None
     temperature: float | None = None

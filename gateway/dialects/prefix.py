@@ -26,6 +26,7 @@ _STAND_IN_BYTES = int(TOKENS_PER_IMAGE * DEFAULT_BYTES_PER_TOKEN)
 _MEDIA_SAMPLE_BYTES = 8192  # from each end; with the length, enough to tell two images apart
 _MEDIA_OPENING_BYTES = 64
 _SEARCHED_BLOCK_BYTES = 16 * 1024
+_MAX_CACHE_KEY_BYTES = 1024
 
 
 def prompt_prefix(
@@ -53,7 +54,15 @@ def prompt_prefix(
         running = crc32(text[start:end], running)
         hashes.append(running)
         start = end
-    return Prefix(hashes, BLOCK_ENDS, input_tokens / whole_bytes) if hashes else None
+    if not hashes:
+        return None
+    return Prefix(hashes, BLOCK_ENDS, input_tokens / whole_bytes, _cache_key(controls.prompt_cache_key, seed))
+
+
+def _cache_key(raw: Raw, seed: str) -> int | None:
+    """Any value but text is the backend's to refuse."""
+    key = bytes(memoryview(raw)[:_MAX_CACHE_KEY_BYTES])
+    return crc32(key, crc32(seed.encode())) if key.startswith(b'"') and key != b'""' else None
 
 
 def _with_stand_ins(prompt: Raw, media_parts: list[Raw]) -> bytearray:

@@ -6,7 +6,7 @@ from gateway.dialects.usage import Usage
 from gateway.ledger.facts import Attempt, Choice, Request
 from gateway.relay.attempt import BackendAttempt
 from gateway.relay.ending import Ending
-from policies.dispatcher import Placement
+from policies.placement import Placement
 from policies.profile import Shape
 from policies.targets import LatencyTargets
 

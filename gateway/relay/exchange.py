@@ -13,7 +13,7 @@ from gateway.relay.ending import Ending, gateway_failed
 from gateway.relay.tape import Tape
 from gateway.telemetry.trace_context import TRACE_HEADERS, Trace
 from gateway.tenants.accounts import Lease
-from policies.dispatcher import Placement
+from policies.placement import Placement
 
 # The only request headers that reach a backend. Keys, and vLLM's scheduling headers, are not among them.
 _FORWARDED_HEADERS = frozenset({b"anthropic-version", b"anthropic-beta", b"openai-beta", *TRACE_HEADERS})

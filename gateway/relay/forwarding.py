@@ -16,7 +16,7 @@ from gateway.relay.exchange import Exchange
 from gateway.relay.metering import best_usage
 from gateway.relay.steps import give_place_back, record_and_send
 from gateway.telemetry.logs import log
-from policies.dispatcher import Placement
+from policies.placement import Placement
 
 
 class Forwarder:

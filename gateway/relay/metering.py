@@ -6,7 +6,7 @@ from gateway.dialects.request import ParsedRequest
 from gateway.dialects.usage import Usage
 from gateway.relay.attempt import BackendAttempt
 from gateway.relay.estimate import count_prompt
-from policies.dispatcher import Placement
+from policies.placement import Placement
 from policies.prediction import DEFAULT_BYTES_PER_TOKEN
 
 

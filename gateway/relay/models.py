@@ -7,7 +7,7 @@ from gateway.dialects.errors import ApiError, bad_request, quoted, retry_after
 from gateway.fleet import Fleet
 from gateway.tenants.directory import Tenant
 from policies.dispatcher import Dispatcher
-from policies.eligibility import (
+from policies.filters import (
     BARRED_BY_RULE,
     HOSTED_NOT_ALLOWED,
     PINNED_ELSEWHERE,

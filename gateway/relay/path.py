@@ -37,8 +37,8 @@ from gateway.telemetry.tracing import Tracing
 from gateway.tenants.admission import Admission
 from gateway.tenants.directory import Tenant, TenantDirectory
 from gateway.tenants.tag_cap import TagCap
-from policies.dispatcher import Placement, Refusal
 from policies.money import format_usd
+from policies.placement import Placement, Refusal
 
 # Few, because a request that crashes one server would crash the next. A server that is gone takes no harm.
 _MAX_ATTEMPTS_TAKEN = 3
@@ -140,6 +140,8 @@ class Relay:
         exchange.names_tier = request.controls.service_tier is not None
         estimate = await self._planner.plan(request, tenant, self.rulebook, entry)
         job, exchange.asked_model = estimate.job, request.controls.model
+        # The OpenAI and Anthropic SDKs number their retries.
+        job.is_resent = exchange.caller.headers.get(b"x-stainless-retry-count", b"0") != b"0"
 
         if entry.overhead is None:
             exchange.lease = await self._admission.admit(job, entry.start_us)

@@ -13,7 +13,8 @@ from gateway.relay.entry import open_attempt, used_shape
 from gateway.relay.metering import reported_usage
 from gateway.telemetry.trace_context import Trace
 from gateway.tenants.directory import Tenant
-from policies.dispatcher import Dispatcher, Placement
+from policies.dispatcher import Dispatcher
+from policies.placement import Placement
 
 
 def record_and_send(

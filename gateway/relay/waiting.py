@@ -10,7 +10,7 @@ from gateway.holding import HeldRequests, Hold
 from gateway.ledger.facts import Request
 from gateway.recorder import Recorder
 from gateway.relay.exchange import Exchange
-from policies.dispatcher import Placement, Refusal
+from policies.placement import Placement, Refusal
 from policies.replica import State
 
 _LONGEST_RETRY_AFTER_S = 30

@@ -21,7 +21,7 @@ from gateway.relay.metering import best_usage
 from gateway.relay.steps import give_place_back, record_and_send
 from gateway.relay.tape import MAX_TAPE_BYTES, Tape
 from gateway.shadow.rules import Rule
-from policies.dispatcher import Placement
+from policies.placement import Placement
 
 
 class _Nobody:

@@ -28,8 +28,8 @@ from gateway.shadow.copy import Copy, copy_entry
 from gateway.shadow.engines import Engines
 from gateway.shadow.rules import Rule, rules_of
 from gateway.telemetry.logs import log
-from policies.dispatcher import Placement
-from policies.eligibility import is_permitted
+from policies.filters import is_permitted
+from policies.placement import Placement
 from policies.replica import Replica, State
 from policies.rules import Rulebook
 from policies.settings import TenantTerms

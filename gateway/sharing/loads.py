@@ -8,6 +8,7 @@ import msgspec
 from msgspec import Struct
 from redis.asyncio.client import PubSub
 
+from gateway.dialects.prefix import BLOCK_ENDS
 from gateway.fleet import Fleet
 from gateway.sharing.link import RETRY_S, Link, RedisAwayError
 from policies.peers import Report
@@ -35,6 +36,7 @@ class Loads:
         self._fleet = fleet
         self._peers = fleet.dispatcher.peers
         self._peers.gateway_id, self._peers.is_cut_off = gateway_id, True
+        self._peers.block_ends = BLOCK_ENDS
         self._sequence = 0
         self._sequences: RecentMap[str, int] = RecentMap(_MAX_PEERS)
 

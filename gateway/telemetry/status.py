@@ -18,7 +18,7 @@ from gateway.service import Service
 from gateway.shadow.rules import Rule
 from policies.learner import COEFFICIENTS
 from policies.money import format_usd
-from policies.token_price import TokenPrice
+from policies.scoring import TokenPrice
 
 if TYPE_CHECKING:
     from gateway.sharing.sharing import Sharing
@@ -158,6 +158,7 @@ def _learned(member: Member, policy: str) -> dict[str, Any]:
         "guessed": _guessed_fields(member),
         "samples": replica.learner.samples,
         "timing_error": replica.learner.timing_error,
+        "cache_tokens": round(replica.cache.size_tokens(replica.tariff.profile)),
         "prefix_trust": replica.cache.trust,
         "warming_up": policy == "cost" and replica.ramp_began_s is not None,  # the baselines have no ramp
     }

@@ -1,44 +1,43 @@
 """Print the routing benchmark's tables as Markdown."""
 
 import argparse
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Callable
+from concurrent.futures import Executor, ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 
 from gateway.reports.wording import Block
-from loadtest.markdown import Parts, print_simulated_parts
-from loadtest.routing_bench.agreement import agreement
+from loadtest.markdown import print_simulated_parts
+from loadtest.routing_bench.agents import agents
 from loadtest.routing_bench.capacities import capacities
-from loadtest.routing_bench.decisions import decision_times
-from loadtest.routing_bench.fleets import WORKLOADS
-from loadtest.routing_bench.gateways import gateway_capacities, gateway_checks
+from loadtest.routing_bench.chats import hit_rates
+from loadtest.routing_bench.decisions import decision_times, intake_times
+from loadtest.routing_bench.fleets import AGENT_SESSIONS, WORKLOADS
+from loadtest.routing_bench.gateways import several_gateways
 from loadtest.routing_bench.learning import fare_errors, slowdown
-from loadtest.routing_bench.sharing import floods, hit_rates
+from loadtest.routing_bench.live import live
+from loadtest.routing_bench.overload import floods, overload, recovery
+from loadtest.routing_bench.recordings import recorded_on_time
+from loadtest.routing_bench.regret import regret
 
-_FILES = sorted({file for files in WORKLOADS.values() for file in files})
+_FILES = sorted({AGENT_SESSIONS, *(file for files in WORKLOADS.values() for file in files)})
 
-
-def _on_fleet(fleet: str, traces: Path) -> list[Block]:
-    with ProcessPoolExecutor() as workers:
-        return capacities(traces, fleet, workers)
-
-
-def _gateways(traces: Path) -> list[Block]:
-    with ProcessPoolExecutor() as workers:
-        return [*gateway_capacities(traces, workers), *gateway_checks(traces, workers)]
-
-
-_PARTS: Parts = {
-    "reference": partial(_on_fleet, "reference"),
-    "sensitivity": partial(_on_fleet, "sensitivity"),
-    "identical": partial(_on_fleet, "identical GPUs"),
-    "fares": fare_errors,
-    "slowdown": slowdown,
-    "cache": lambda _: hit_rates(),
+_PARTS: dict[str, Callable[[Path, Executor], list[Block]]] = {
+    "regret": regret,
+    "reference": partial(capacities, "reference"),
+    "sensitivity": partial(capacities, "sensitivity"),
+    "identical": partial(capacities, "identical GPUs"),
+    "overload": overload,
+    "recovery": recovery,
     "flood": floods,
-    "gateways": _gateways,
-    "live": agreement,
-    "decision": lambda _: decision_times(),
+    "agents": agents,
+    "gateways": several_gateways,
+    "fares": lambda traces, _: fare_errors(traces),
+    "slowdown": lambda traces, _: slowdown(traces),
+    "cache": lambda *_: hit_rates(),
+    "recordings": lambda *_: recorded_on_time(),
+    "live": lambda traces, _: live(traces),
+    "decision": lambda *_: [*decision_times(), *intake_times()],
 }
 
 
@@ -49,7 +48,13 @@ def main() -> None:
     options = parser.parse_args()
     if missing := [file for file in _FILES if not (options.traces / file).is_file()]:
         parser.error(f"{options.traces} lacks {', '.join(missing)}; docs/routing.md says where they are from")
-    print_simulated_parts(_PARTS, options.parts, options.traces)
+    with ProcessPoolExecutor() as workers:
+        parts = {name: partial(_run, name, workers) for name in _PARTS}
+        print_simulated_parts(parts, options.parts, options.traces)
+
+
+def _run(part: str, workers: Executor, traces: Path) -> list[Block]:
+    return _PARTS[part](traces, workers)
 
 
 if __name__ == "__main__":

@@ -20,8 +20,8 @@ from loadtest.simulation.servers import MODELS, Servers
 from loadtest.simulation.timers import Timers
 from loadtest.traces.request import BLOCK_TOKENS, TraceRequest
 from loadtest.traces.sessions import user_turns
-from policies.dispatcher import Placement, Refusal
 from policies.job import Job
+from policies.placement import Placement, Refusal
 from policies.prediction import OutputKind, output_kind
 from policies.prefix_index import Prefix
 from policies.profile import Shape
@@ -74,6 +74,10 @@ class _Send(Struct):
     sequence: engines.Sequence | None = None  # while a backend has it
     is_over: bool = False
 
+    def end(self) -> None:
+        # The sequence leads back to this through a placement, and the collector does not follow those.
+        self.is_over, self.sequence = True, None
+
 
 class _Simulation:
     def __init__(
@@ -109,7 +113,7 @@ class _Simulation:
 
     def run(self, give_up_after_late: float, progress: Callable[[float], None] | None) -> Run:
         requests, timers, stirred, wakes_s = self._requests, self._timers.due, self._stirred, self._wakes_s
-        is_alone, wake_s = self._scenario.gateways == 1, inf
+        wake_s = inf
         all_engines = self._servers.engines
         arrived, now_s = 0, self._start_s
         arrival_s = requests[0].time_s if requests else inf
@@ -136,8 +140,8 @@ class _Simulation:
             elif now_s == timers[0][0]:
                 self._skip_idle_time(arrival_s, now_s)
                 self._timers.fire_next()
-            if wake_s != inf and (is_alone or wake_s <= now_s):
-                stirred.update((each, None) for each, at_s in wakes_s.items() if is_alone or at_s <= now_s)
+            if wake_s <= now_s:
+                stirred.update((each, None) for each, at_s in wakes_s.items() if at_s <= now_s)
             if stirred:
                 wake_s = self._release(now_s)
         return Run(self._outcomes, now_s, bool(self._unfinished), self._orchestrator.rentals)
@@ -212,7 +216,7 @@ class _Simulation:
             terms.tier,
             request.streamed,
             Prefix(hashes, _BLOCK_ENDS) if hashes else None,
-            is_resent=call.sends > 0,
+            is_resent=call.sends > 0 and self._scenario.marks_retries,
             owner=_Send(call, kind, gateway),
         )
         call.sends += 1
@@ -296,7 +300,7 @@ class _Simulation:
             self._retries_due -= 1
             self._send(call, now_s)
 
-        job.owner.is_over = True
+        job.owner.end()
         pause_s = min(_FIRST_RETRY_PAUSE_S * 2 ** min(call.sends - 1, 8), _LONGEST_RETRY_PAUSE_S)
         self._retries_due += 1
         self._timers.at(now_s + pause_s * self._random.uniform(0.75, 1.0), retry)
@@ -344,7 +348,8 @@ class _Simulation:
 
     def _end(self, job: Job, end_s: float) -> None:
         call: _Call = job.owner.call
-        job.owner.is_over, outcome = True, call.outcome
+        job.owner.end()
+        outcome = call.outcome
         if call.is_scored:
             self._unfinished -= 1
             self._late += not outcome.on_time

@@ -66,6 +66,7 @@ class Scenario:
     gateways_share: bool = True  # or each sees the others only in its scrapes
     timeout_s: float = inf  # a caller leaves if its answer has not ended by then
     retries: int = 0  # how often a caller sends again after it has left or been refused
+    marks_retries: bool = True  # as the SDKs do, in a header
     dispatcher: Callable[[RoutingSettings, Random], Dispatcher] = Dispatcher  # benchmarks bring their own
 
     @property
@@ -76,7 +77,7 @@ class Scenario:
 
 @dataclass(frozen=True)
 class Users:
-    """People who play sessions in a closed loop. They join one by one during the first half of the warm-up."""
+    """People who play sessions in a closed loop. They join during the first half of the warm-up."""
 
     sessions: Sequence[Session]
     count: int

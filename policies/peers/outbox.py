@@ -1,21 +1,28 @@
 """What this gateway's requests have done since its last report."""
 
 from collections.abc import Iterable
-from heapq import nlargest
 from math import inf
 
-from msgspec.structs import astuple
-
-from policies.demand import Demand
-from policies.job import Job
 from policies.load import Ticket
 from policies.observations import Observation
-from policies.peers.report import BackendNews, TenantNews, Timing, amount, count, offset, seconds, targets
+from policies.peers.report import (
+    BackendNews,
+    DeadlineNews,
+    Prompt,
+    TenantNews,
+    Timing,
+    amount,
+    count,
+    offset,
+    seconds,
+)
+from policies.peers.turns import Turns
+from policies.placement import Listener, Placement, Result
 from policies.prefix_index import Prefix
 from policies.replica import Replica
-from policies.targets import LatencyTargets
 
 MAX_TENANTS = 1024  # in one report
+MAX_DEADLINES = 16  # for one backend
 # For all gateways together. Each bounds the CPU that hearing takes, at about 1% of a core.
 _HASHES_PER_S = 100_000
 _TIMINGS_PER_S = 200
@@ -34,10 +41,11 @@ class _Sent:
         self.sent_s = self.prefilled_s = inf
 
 
-class Outbox:
-    def __init__(self) -> None:
+class Outbox(Listener):
+    def __init__(self, turns: Turns) -> None:
+        self._turns = turns
         self.backends: dict[Replica, _Sent] = {}  # those with news
-        self.tenants: dict[tuple[Demand, str], TenantNews] = {}
+        self.tenants: dict[str, TenantNews] = {}
         self._sent: dict[Replica, _Sent] = {}
         self._hashes_left = self._timings_left = 0.0
 
@@ -46,22 +54,9 @@ class Outbox:
         self._hashes_left = min(self._hashes_left + share_of_second * _HASHES_PER_S, _HASHES_PER_S)
         self._timings_left = min(self._timings_left + share_of_second * _TIMINGS_PER_S, _TIMINGS_PER_S)
 
-    def asked(self, demand: Demand, job: Job, its_targets: LatencyTargets, work_s: float) -> None:
-        news, shape = self.tenant(demand, job.tenant.name), job.shape
-        news.asked_s += work_s
-        news.longest_answer_tokens = max(news.longest_answer_tokens, shape.output_tokens / shape.sequences)
-        news.targets = targets(*astuple(its_targets))
-
-    def tenant(self, demand: Demand, name: str) -> TenantNews:
-        """Its amounts, to be added to. Its levels will be reported."""
-        news = self.tenants.get((demand, name))
-        if news is None:
-            news = TenantNews(demand.model, name)
-            if len(self.tenants) < MAX_TENANTS:
-                self.tenants[demand, name] = news
-        return news
-
-    def placed(self, replica: Replica, ticket: Ticket, prefix: Prefix | None) -> None:
+    def placed(self, placement: Placement, now_s: float) -> None:
+        replica, ticket, job = placement.replica, placement.ticket, placement.job
+        self._turns.placed(replica, ticket)
         sent = self._touch(replica)
         sent.numbers[ticket] = sent.sent = sent.sent + ticket.shape.sequences
         if ticket.at_sent is None:
@@ -70,35 +65,41 @@ class Outbox:
         sent.news.attention_pairs += ticket.pairs
         sent.sent_s = min(sent.sent_s, ticket.sent_s)
         if replica.tariff.token_prices is None:
-            self._add_prefix(sent, prefix)
+            self._add_prefix(sent, job.prefix, 0)
 
-    def first_token(self, replica: Replica, ticket: Ticket, now_s: float) -> None:
-        sent = self._touch(replica)
-        sent.news.first_tokens += ticket.shape.sequences
-        self._settle(sent, ticket, True, now_s)
+    def charged(self, tenant: str, weighted_nano: float) -> None:
+        if tenant in self.tenants or len(self.tenants) < MAX_TENANTS:
+            news = self.tenants.setdefault(tenant, TenantNews(name=tenant))
+            news.charged_nano = amount(news.charged_nano + weighted_nano)
 
-    def ended(self, replica: Replica, ticket: Ticket, answered: bool, never_ran: bool, now_s: float) -> None:
+    def first_token(self, placement: Placement, now_s: float) -> None:
+        sent = self._touch(placement.replica)
+        sent.news.first_tokens += placement.ticket.shape.sequences
+        self._settle(sent, placement.ticket, True, now_s)
+
+    def ended(self, placement: Placement, result: Result, now_s: float) -> None:
+        replica, ticket = placement.replica, placement.ticket
+        self._turns.ended(replica, ticket)
         sent = self._touch(replica)
-        number = self._settle(sent, ticket, answered, now_s)
-        if never_ran and number > sent.reported:
+        number = self._settle(sent, ticket, result.used is not None, now_s)
+        if result.never_ran and number > sent.reported:
             sent.news.prefill_tokens -= ticket.uncached_tokens
             sent.news.attention_pairs -= ticket.pairs
-        elif never_ran and number:
+        elif result.never_ran and number:
             sent.news.refused_tokens += ticket.uncached_tokens
+        if result.left_tokens:
+            sent.news.released_tokens += max(result.left_tokens - ticket.shape.cached_tokens, 0)
+            self._add_prefix(sent, placement.job.prefix, result.left_tokens)
+        sent.news.unchecked_hit_tokens += result.unchecked_hit_tokens
+        self._add_timings(sent, result.observations, now_s - ticket.sent_s)
 
-    def released(self, replica: Replica, prefix: Prefix | None, tokens: int, unchecked_hits: int) -> None:
-        sent = self._touch(replica)
-        sent.news.released_tokens += tokens
-        sent.news.unchecked_hit_tokens += unchecked_hits
-        self._add_prefix(sent, prefix)
-
-    def timed(self, replica: Replica, observations: Iterable[Observation], took_s: float) -> None:
+    def _add_timings(self, sent: _Sent, observations: Iterable[Observation], took_s: float) -> None:
         for (steps, tokens, sequences, kv, pairs, requests), elapsed_s, slack_s in observations:
             if self._timings_left >= 1:
                 self._timings_left -= 1
                 work = amount(steps), amount(tokens), amount(sequences), amount(kv), amount(pairs), requests
                 timing = Timing(work, seconds(elapsed_s), seconds(slack_s), seconds(took_s))
-                self._touch(replica).news.timings.append(timing)
+                sent.news.timings.append(timing)
 
     def take_backends(self, fleet: dict[str, Replica], is_whole: bool, now_s: float) -> list[BackendNews]:
         if is_whole:
@@ -113,24 +114,9 @@ class Outbox:
             if fleet.get(replica.name) is replica
         ]
 
-    def take_tenants(self, demands: Iterable[Demand], is_whole: bool) -> list[TenantNews]:
-        if is_whole:
-            own = [
-                (usage.open - usage.peers_open, name, demand)
-                for demand in demands
-                for name, usage in demand.by_tenant.items()
-                if usage.open > usage.peers_open
-            ]
-            for _, name, demand in nlargest(MAX_TENANTS, own, key=lambda each: each[0]):
-                self.tenant(demand, name)
-        changed, self.tenants = self.tenants, {}
-        for (demand, name), news in changed.items():
-            if (usage := demand.by_tenant.get(name)) is not None:
-                news.open, news.held = usage.open - usage.peers_open, count(usage.held - usage.peers_held)
-            news.asked_s, news.served_s = offset(news.asked_s), seconds(news.served_s)
-            news.charged_nano = amount(news.charged_nano)
-            news.longest_answer_tokens = amount(news.longest_answer_tokens)
-        return list(changed.values())
+    def take_tenants(self) -> list[TenantNews]:
+        tenants, self.tenants = self.tenants, {}
+        return list(tenants.values())
 
     def _touch(self, replica: Replica) -> _Sent:
         sent = self._sent.get(replica)
@@ -148,10 +134,13 @@ class Outbox:
             sent.prefilled, sent.prefilled_s = number, now_s
         return number
 
-    def _add_prefix(self, sent: _Sent, prefix: Prefix | None) -> None:
+    def _add_prefix(self, sent: _Sent, prefix: Prefix | None, left_tokens: int) -> None:
         if prefix is not None and len(prefix.hashes) <= self._hashes_left:
             self._hashes_left -= len(prefix.hashes)
             sent.news.prefixes.append(list(prefix.hashes))
+            sent.news.prompts.append(
+                Prompt(min(prefix.tokens_per_unit, 1e6), count(left_tokens), prefix.cache_key)
+            )
 
     def _take(self, replica: Replica, sent: _Sent, now_s: float) -> BackendNews:
         news, sent.news = sent.news, BackendNews()
@@ -163,6 +152,18 @@ class Outbox:
         news.output_tokens = count(own.output_tokens)
         news.pending_prefill_tokens = count(own.pending_prefill_tokens)
         news.generated_tokens = amount(generated_tokens)
+        news.deadlines = [
+            DeadlineNews(
+                each.tenant,
+                amount(each.value),
+                each.is_spare,
+                offset(each.first_token_s - now_s),
+                seconds(each.per_token_s),
+                amount(each.answer_tokens),
+                amount(replica.deadlines.steps - each.step_mark),
+            )
+            for each in replica.deadlines.most_at_risk(MAX_DEADLINES, now_s)
+        ]
         news.sent, news.prefilled = count(sent.sent), count(sent.prefilled)
         news.prefilled_ago_s = seconds(now_s - sent.prefilled_s)
         news.sent_ago_s = seconds(now_s - sent.sent_s)

@@ -1,35 +1,31 @@
-"""Another gateway: its part in each backend's load and in each tenant's demand."""
+"""Another gateway, and its part in each backend's load and cache."""
 
-from collections.abc import Mapping
+from collections import deque
+from collections.abc import Mapping, Sequence
 from math import inf
 
-from policies.demand import Demand
-from policies.hold_queue import HoldQueue
-from policies.pacing import count_prefill
-from policies.peers.outbox import MAX_TENANTS
-from policies.peers.report import Report, ScalingNews
-from policies.peers.share import Share
+from policies.conversations import Conversations
+from policies.deadlines import Deadline
+from policies.learner import Work
+from policies.load import Counts, Ticket
+from policies.peers.outbox import MAX_DEADLINES
+from policies.peers.report import BackendNews, Report, ScalingNews
+from policies.prefix_index import Prefix
 from policies.replica import Replica
-from policies.targets import LatencyTargets
 
-_MAX_KEPT_TENANTS = 4 * MAX_TENANTS
+_MAX_TICKETS = 256
+_NOTHING = Counts()
 
 
 class Peer:
-    def __init__(self) -> None:
+    def __init__(self, conversations: Conversations, block_ends: Sequence[int]) -> None:
         self.heard_s = -inf
         self.scaling: ScalingNews | None = None  # the latest
+        self._conversations = conversations
+        self._block_ends = block_ends
         self._shares: dict[str, Share] = {}
-        self._usage: dict[tuple[Demand, str], tuple[int, int]] = {}  # a tenant's open and held requests
 
-    def hear_backends(
-        self,
-        report: Report,
-        fleet: Mapping[str, Replica],
-        demands: Mapping[str, Demand],
-        learns: bool,
-        now_s: float,
-    ) -> None:
+    def hear_backends(self, report: Report, fleet: Mapping[str, Replica], learns: bool, now_s: float) -> None:
         shares = self._shares
         if report.is_whole:
             for name in shares.keys() - {news.name for news in report.backends}:
@@ -42,37 +38,12 @@ class Peer:
                 share = shares[news.name] = Share(replica)
                 if not news.prefill_tokens:  # they were there before, so scrapes took them for strangers'
                     replica.room.count_as_others(-news.sequences, -news.prompt_tokens)
-            if prefill_s := share.hear(news, now_s):
-                if demand := demands.get(next(iter(replica.context_by_model), "")):
-                    count_prefill(replica, prefill_s, demand.tightest, now_s)
-                if replica.ramp_began_s == inf:
-                    replica.ramp_began_s = now_s
+            share.hear(news, now_s)
+            if news.prefill_tokens and replica.ramp_began_s == inf:
+                replica.ramp_began_s = now_s
             if replica.tariff.token_prices is None:
                 share.learn(news, learns, now_s)
-
-    def hear_tenants(
-        self, report: Report, demands: Mapping[str, Demand], queue: HoldQueue, now_s: float
-    ) -> None:
-        unnamed = dict(self._usage) if report.is_whole else {}
-        for news in report.tenants:
-            if (demand := demands.get(news.model)) is None:
-                continue
-            name = news.name
-            unnamed.pop((demand, name), None)
-            self._set_usage(demand, name, news.open, min(news.held, news.open))
-            if news.targets is not None:
-                demand.asked(name, LatencyTargets(*news.targets), max(news.asked_s, 0.0), now_s)
-                demand.expect_answer(name, news.longest_answer_tokens, now_s)
-            if news.asked_s < 0:
-                demand.refund(-news.asked_s, now_s)
-            if news.served_s:
-                demand.served(name, news.served_s, now_s)
-            if news.answered:
-                demand.answered(name, news.answered)
-            if news.charged_nano:
-                queue.charge(name, news.charged_nano)
-        for demand, name in unnamed:
-            self._set_usage(demand, name, 0, 0)
+                self._hear_prompts(news, replica, now_s)
 
     def keep_to(self, fleet: Mapping[str, Replica]) -> None:
         """Forget backends that have left, or whose name another has taken."""
@@ -83,14 +54,124 @@ class Peer:
     def end(self, may_still_run: bool, now_s: float) -> None:
         for share in self._shares.values():
             share.end(may_still_run, now_s)
-        for demand, name in list(self._usage):
-            self._set_usage(demand, name, 0, 0)
 
-    def _set_usage(self, demand: Demand, name: str, now_open: int, now_held: int) -> None:
-        was_open, was_held = self._usage.pop((demand, name), (0, 0))
-        if len(self._usage) >= _MAX_KEPT_TENANTS:
-            return
-        if now_open:
-            self._usage[demand, name] = now_open, now_held
-        if now_open != was_open or now_held != was_held:
-            demand.shift_peers(name, now_open - was_open, now_held - was_held)
+    def _hear_prompts(self, news: BackendNews, replica: Replica, now_s: float) -> None:
+        cache, profile, other_tokens = replica.cache, replica.tariff.profile, news.released_tokens
+        conversations, model = self._conversations, next(iter(replica.context_by_model), "")
+        for hashes, prompt in zip(news.prefixes, news.prompts, strict=False):
+            if not hashes:
+                continue
+            hashes = hashes[: len(self._block_ends)]
+            prefix = Prefix(hashes, self._block_ends, prompt.tokens_per_unit, prompt.cache_key)
+            if prompt.left_tokens:
+                cache.release(prefix, prompt.left_tokens, profile)
+                other_tokens -= prompt.left_tokens
+                if (conversation := conversations.find(prefix)) is not None:
+                    conversation.paused_s = now_s
+            else:
+                cache.hold(prefix, profile)
+                if (conversation := conversations.resume(prefix, model, now_s)) is not None:
+                    conversations.place(conversation, prefix, replica)
+        if other_tokens > 0:
+            cache.release(None, other_tokens, profile)
+
+
+class Share:
+    """One peer's requests on one backend, kept in that backend's load as if they were this gateway's own.
+
+    The prompts of one report make one ticket. It joins the model's prefill in the order heard, and the
+    peer's first tokens correct the model as this gateway's do.
+    """
+
+    __slots__ = ("_counts", "_prefilled", "_sent", "_tickets", "replica")
+
+    def __init__(self, replica: Replica) -> None:
+        self.replica = replica
+        self._counts = _NOTHING
+        self._sent = self._prefilled = 0
+        self._tickets: deque[tuple[int, Ticket]] = deque()  # each with the number of its last sequence
+
+    def hear(self, news: BackendNews, now_s: float) -> None:
+        load, tickets = self.replica.load, self._tickets
+        load.advance(now_s)
+        if news.sent < self._sent:  # it has begun to count again
+            self._drop_tickets(now_s)
+            self._prefilled = 0
+        if news.refused_tokens:
+            self._refuse(news.refused_tokens, now_s)
+        if news.prefill_tokens:
+            if len(tickets) >= _MAX_TICKETS:
+                load.drop_peer_prompts(tickets.popleft()[1], False, now_s)
+            ticket = load.add_peer_prompts(
+                news.prefill_tokens, news.attention_pairs, news.awaits_first_token, now_s - news.sent_ago_s
+            )
+            tickets.append((news.sent, ticket))
+        if news.prefilled > self._prefilled:
+            self._prefilled = news.prefilled
+            while tickets and tickets[0][0] <= news.prefilled:
+                load.prefilled_up_to(tickets.popleft()[1], now_s - news.prefilled_ago_s)
+        if not news.requests:
+            self._drop_tickets(now_s)
+        elif not news.awaits_first_token:
+            for _, ticket in tickets:
+                load.stop_awaiting(ticket, now_s)
+        before, decoding = self._counts, min(news.decoding, news.sequences)
+        self._counts = counts = Counts(
+            news.requests,
+            news.sequences,
+            decoding,
+            news.prompt_tokens,
+            news.decoding_prompt_tokens,
+            news.output_tokens,
+            news.pending_prefill_tokens,
+            load.step_marks_for(decoding, news.generated_tokens),
+        )
+        sent = min(max(news.sent - self._sent, 0), news.sequences)
+        self._sent = news.sent
+        load.shift_peers(before, counts, sent)
+        deadlines = [
+            Deadline(
+                each.tenant,
+                each.value,
+                each.is_spare,
+                now_s + each.first_token_in_s,
+                each.per_token_s,
+                each.answer_tokens,
+                self.replica.deadlines.steps - each.generated_tokens,
+            )
+            for each in news.deadlines[:MAX_DEADLINES]
+        ]
+        self.replica.deadlines.set_peer(self, deadlines)
+
+    def learn(self, news: BackendNews, learns: bool, now_s: float) -> None:
+        replica = self.replica
+        replica.count_first_tokens(news.first_tokens)
+        if news.unchecked_hit_tokens:
+            replica.check_cache(news.unchecked_hit_tokens, None)
+        if news.timings and learns:
+            wants = replica.learner.wants_sample
+            for timing in [each for each in news.timings if wants(now_s - each.began_ago_s, now_s)]:
+                replica.observe((Work(*timing.work), timing.elapsed_s, timing.slack_s), now_s)
+
+    def end(self, may_still_run: bool, now_s: float) -> None:
+        """With `may_still_run`, its requests count as strangers' until the next scrape shows."""
+        load = self.replica.load
+        load.advance(now_s)
+        self._drop_tickets(now_s)
+        self.replica.deadlines.set_peer(self, [])
+        counts = self._counts
+        if may_still_run:
+            self.replica.room.count_as_others(counts.sequences, counts.prompt_tokens)
+        load.peak_counted_sequences -= counts.sequences
+        load.shift_peers(counts, _NOTHING, 0)
+
+    def _refuse(self, tokens: float, now_s: float) -> None:
+        tickets = self._tickets
+        while tickets and 2 * tokens >= tickets[-1][1].uncached_tokens:
+            ticket = tickets.pop()[1]
+            tokens -= ticket.uncached_tokens
+            self.replica.load.drop_peer_prompts(ticket, True, now_s)
+
+    def _drop_tickets(self, now_s: float) -> None:
+        while self._tickets:
+            self.replica.load.drop_peer_prompts(self._tickets.pop()[1], False, now_s)

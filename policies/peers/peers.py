@@ -5,16 +5,17 @@ A transport waits `interval_s`, publishes `report` if it `is_due`, and passes ev
 recorded and no decision changes.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Sequence
 from math import inf
 from typing import Protocol
 
-from policies.demand import Demand
-from policies.hold_queue import HoldQueue
+from policies.conversations import Conversations
 from policies.peers.outbox import Outbox
 from policies.peers.peer import Peer
 from policies.peers.report import Report, ScalingNews
 from policies.peers.turns import Turns
+from policies.placement import Listener
+from policies.queue import HoldQueue
 from policies.recent import RecentMap
 from policies.replica import Replica, State
 from policies.settings import RoutingSettings
@@ -47,9 +48,19 @@ class Adviser(Protocol):
     def heard(self, gateway_id: str, news: ScalingNews, now_s: float) -> None: ...
 
 
+class Local(Protocol):
+    """The parts of this gateway's dispatcher that peers' reports reach."""
+
+    settings: RoutingSettings
+    queue: HoldQueue
+    conversations: Conversations
+    listeners: list[Listener]
+
+
 class Peers:
-    def __init__(self, queue: HoldQueue, settings: Callable[[], RoutingSettings]) -> None:
-        # The transport sets these two.
+    def __init__(self, local: Local) -> None:
+        # The transport sets these three.
+        self.block_ends: Sequence[int] = range(512, 2**31, 512)  # as in every `Prefix`
         self.gateway_id = ""
         self.is_cut_off = False  # it cannot hear, so there may be peers that it does not know
         self.interval_s = _ALONE_INTERVAL_S
@@ -58,19 +69,17 @@ class Peers:
         self.adviser: Adviser | None = None
         self.by_id: dict[str, Peer] = {}
         self.outbox: Outbox | None = None  # while there are peers
-        self.turns = Turns(queue)
-        self._queue = queue
-        self._settings = settings
+        self.turns = Turns(local.queue)
+        self._local = local
         self._fleet: dict[str, Replica] = {}
-        self._demands: Mapping[str, Demand] = {}
         self._silent_s: RecentMap[str, float] = RecentMap(MAX_PEERS)  # when each fell silent
         self._reported_s = self._beat_due_s = self._whole_due_s = -inf
         self._entries = 0.0  # in a usual report
 
-    def set_fleet(self, replicas: Iterable[Replica], demands: Mapping[str, Demand]) -> None:
+    def set_fleet(self, replicas: Iterable[Replica]) -> None:
         # A backend that is draining after a change gives way to its successor.
         in_turn = sorted((*self.leaving, *replicas), key=lambda replica: replica.state is not State.DRAINING)
-        self._fleet, self._demands = {replica.name: replica for replica in in_turn}, demands
+        self._fleet = {replica.name: replica for replica in in_turn}
         self.turns.set_fleet(self._fleet)
         for peer in self.by_id.values():
             peer.keep_to(self._fleet)
@@ -90,15 +99,15 @@ class Peers:
     def report(self, now_s: float) -> Report:
         """What it holds is not said again, so every report must be published."""
         self.expire(now_s)
-        outbox = self.outbox or Outbox()
+        outbox = self.outbox or Outbox(self.turns)
         outbox.allow(min(now_s - self._reported_s, 1.0) / (len(self.by_id) + 1))
         self._reported_s = now_s
         is_whole = now_s >= self._whole_due_s or not self.by_id
         report = Report(
             is_whole,
             outbox.take_backends(self._fleet, is_whole, now_s),
-            outbox.take_tenants(dict.fromkeys(self._demands.values()) if is_whole else (), is_whole),
-            self.turns.take_claims(self._settings(), now_s),
+            outbox.take_tenants(),
+            self.turns.take_claims(now_s),
         )
         is_beat = now_s >= self._beat_due_s
         if is_beat:
@@ -123,10 +132,11 @@ class Peers:
             peer = self._greet(gateway_id)
         peer.heard_s = now_s
         if report.backends or report.is_whole:
-            peer.hear_backends(report, self._fleet, self._demands, self._settings().learn, now_s)
+            peer.hear_backends(report, self._fleet, self._local.settings.learn, now_s)
         self.turns.hear(gateway_id, report.claims, now_s)
-        if report.tenants or report.is_whole:
-            peer.hear_tenants(report, self._demands, self._queue, now_s)
+        for tenant in report.tenants:
+            if tenant.charged_nano:
+                self._local.queue.charge(tenant.name, tenant.charged_nano, now_s)
         if report.scaling is not None or report.is_whole:
             peer.scaling = report.scaling
             if report.scaling is not None and self.adviser is not None:
@@ -155,10 +165,11 @@ class Peers:
             self._forget(gateway_id, True, now_s)
 
     def _greet(self, gateway_id: str) -> Peer:
-        self.by_id[gateway_id] = peer = Peer()
+        self.by_id[gateway_id] = peer = Peer(self._local.conversations, self.block_ends)
         self._silent_s.pop(gateway_id, None)
         if self.outbox is None:
-            self.outbox = Outbox()
+            self.outbox = Outbox(self.turns)
+            self._local.listeners.append(self.outbox)
             self.outbox.allow(_HEARTBEAT_S)
         self._beat_due_s = self._whole_due_s = -inf
         self._set_interval()
@@ -167,9 +178,9 @@ class Peers:
     def _forget(self, gateway_id: str, may_still_run: bool, now_s: float) -> None:
         self.by_id.pop(gateway_id).end(may_still_run, now_s)
         self.turns.hear(gateway_id, [], now_s)
-        if not self.by_id:
+        if not self.by_id and self.outbox is not None:
+            self._local.listeners.remove(self.outbox)
             self.outbox = None
-            self.turns.set_waiting([])
         self._set_interval()
 
     def _set_interval(self) -> None:

@@ -5,6 +5,7 @@
 - An amount, such as the prompt tokens sent, covers the time since the report before.
 - Clocks are unrelated, so there are durations but no times.
 - Releases differ during an upgrade. Every field has a default, and a new one goes at the end of its struct.
+  A field that is no longer read keeps its place.
 - Decoding refuses a number that is negative, vast or NaN.
 """
 
@@ -35,6 +36,26 @@ class Timing(Struct, array_like=True, gc=False):
     began_ago_s: Seconds = 0.0
 
 
+class Prompt(Struct, array_like=True, gc=False):
+    """The rest of a `Prefix`."""
+
+    tokens_per_unit: Annotated[float, Meta(ge=0, le=1e6)] = 0.25
+    left_tokens: Count = 0  # in the cache when it ended; none while it runs
+    cache_key: int | None = None
+
+
+class DeadlineNews(Struct, array_like=True, gc=False):
+    """A running request's `Deadline`."""
+
+    tenant: str = ""
+    value: Amount = 0.0
+    is_spare: bool = False
+    first_token_in_s: Offset = 0.0
+    per_token_s: Seconds = 0.0
+    answer_tokens: Amount = 0.0
+    generated_tokens: Amount = 0.0
+
+
 class BackendNews(Struct, array_like=True, gc=False):
     """The sender's own requests on one backend."""
 
@@ -63,39 +84,36 @@ class BackendNews(Struct, array_like=True, gc=False):
     unchecked_hit_tokens: Count = 0
     prefixes: list[list[int]] = []  # the block hashes of prompts that were placed or ended
     timings: list[Timing] = []
+    prompts: list[Prompt] = []  # one for each of `prefixes`
+    deadlines: list[DeadlineNews] = []  # a level: those of its requests that have the least slack
 
 
 class TenantNews(Struct, array_like=True, gc=False):
-    """One tenant's requests at the sender, for the backends that serve a model."""
+    """What one tenant has had of its share. Only `name` and `charged_nano` are read."""
 
     model: str = ""
     name: str = ""
-    # Levels.
     open: Count = 0
     held: Count = 0
-    # Amounts.
-    asked_s: Offset = 0.0  # work that arrived, less what backends turned down
+    asked_s: Offset = 0.0
     served_s: Seconds = 0.0
-    charged_nano: Amount = 0.0  # fares over its weight
-    answered: Count = 0
-    # Of its arrivals; the targets are None if there were none.
-    longest_answer_tokens: Amount = 0.0
-    targets: Targets | None = None
+    charged_nano: Amount = 0.0  # an amount: fares over its weight
 
 
 class Claim(Struct, array_like=True, gc=False):
-    """A request at the head of the sender's queue."""
+    """A request at the head of the sender's queue. Only the fields with comments are read."""
 
-    backend: str | None = None  # that it waits for; None if it waits for any to be spare
+    backend: str | None = None  # that it waits for
     model: str = ""
-    tenant: str = ""
+    tenant: str = ""  # by name
     rank: Count = 0  # of its tier
-    due_in_s: Offset = 0.0  # its place in the order of arrival
+    due_in_s: Offset = 0.0  # its arrival, from now
     input_tokens: Count = 0
     sequences: Count = 0
     prefill_s: Seconds = 0.0
-    is_yielding: bool = False  # it could go, but for the claims of others
-    is_paced: bool = False  # so it holds up only its own tenant
+    is_yielding: bool = False
+    is_paced: bool = False
+    is_late: bool = False  # it can no longer be on time
 
 
 class Arrivals(Struct, array_like=True, gc=False):

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from functools import partial
 from math import exp, inf
 
+from policies.conversations import USABLE_CACHE_SHARE
 from policies.dispatcher import Dispatcher
 from policies.peers import Peers
 from policies.peers.report import GroupNews
@@ -77,6 +78,12 @@ class Group:
         self._forecast.hear(arriving, burstiness, supply.work_unit, boot_s, now_s)
         need = self._forecast.need(supply.work_unit, supply.prefill_unit)
         need = need.times(self.shortfall.factor * (1 + headroom))
+        # Users whose turns are held send no more, so the work that arrives cannot show that cache is short.
+        wanted_tokens = dispatcher.conversations.wanted_tokens
+        models = {model for pool in pools for model in pool.terms.models}
+        cache_tokens = sum(wanted_tokens.get(model, 0.0) for model in models)
+        cache_replicas = cache_tokens / (USABLE_CACHE_SHARE * pools[0].cache_tokens)
+        need = need._replace(work=max(need.work, cache_replicas * (1 + headroom)))
         if now_s - meter.arrived_s <= IDLE_S:
             need = need._replace(work=max(need.work, _TRICKLE_REPLICAS))
 

@@ -57,6 +57,12 @@ class Members:
             self.profile = self.terms.tariff.profile
 
     @property
+    def cache_tokens(self) -> float:
+        """Of one replica."""
+        sizes = (replica.cache.size_tokens(replica.tariff.profile) for replica in self.replicas)
+        return max(sizes, default=max(self.profile.kv_tokens, self.profile.offload_tokens))
+
+    @property
     def planned(self) -> int:
         """Its part in the cheapest mix, whether or not that can be had."""
         return len(self.lasting) if self._planned is None else self._planned

@@ -1,14 +1,15 @@
 """The advice for every pool. The dispatcher tells it of the traffic; call `advise` at intervals."""
 
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import NamedTuple
 
-from policies.dispatcher import Dispatcher, Placement
+from policies.dispatcher import Dispatcher
 from policies.grouping import sharing_models
 from policies.job import NO_BACKENDS, Job
 from policies.peers.report import ScalingNews
+from policies.placement import Listener, Placement, Result
 from policies.profile import Shape
-from policies.replica import Replica
+from policies.replica import Replica, State
 from policies.scaling.council import Council, pool_news
 from policies.scaling.group import Group
 from policies.scaling.members import Members
@@ -37,7 +38,7 @@ class _Hardware(NamedTuple):
         return bool(names - job.barred) and any(model in self.models for model in job.models)
 
 
-class Scaler:
+class Scaler(Listener):
     def __init__(self, dispatcher: Dispatcher) -> None:
         self.advice: dict[str, Advice] = {}  # by pool
         self.has_news = False  # for other gateways
@@ -50,10 +51,6 @@ class Scaler:
         self._pools_of: dict[Group, list[Members]] = {}
         self._hardware_of: dict[Group, dict[str, _Hardware]] = {}
         self._not_everywhere: set[str] = set()  # models that only some of their group's hardware serves
-
-    @property
-    def models(self) -> Iterable[str]:
-        return self._group_of
 
     def set_pools(self, pools: Sequence[PoolTerms], headroom: float | None = None) -> None:
         """Set the dispatcher's fleet afterwards. What is known of the traffic is kept."""
@@ -69,7 +66,12 @@ class Scaler:
             self._group_of |= dict.fromkeys(models, group)
         self._list_hardware({})
         self.advice = {name: advice for name, advice in self.advice.items() if name in self._pools}
-        self._dispatcher.watcher = self._dispatcher.peers.adviser = self if pools else None
+        dispatcher = self._dispatcher
+        dispatcher.scaled_models = tuple(self._group_of)
+        dispatcher.peers.adviser = self if pools else None
+        dispatcher.listeners[:] = [each for each in dispatcher.listeners if each is not self]
+        if pools:
+            dispatcher.listeners.append(self)
         for replica in self._dispatcher.replicas:
             if replica.is_released and replica.pool_name not in self._pools:
                 self._dispatcher.set_released(replica, False)
@@ -88,20 +90,22 @@ class Scaler:
             if requests:
                 tally.hold_to(self._targets(job))
 
-    def answered(self, placement: Placement, used: Shape, is_timed: bool, now_s: float) -> None:
-        job = placement.job
-        if job.tier != "flex" and (group := self._group_for(job)[0]) is not None:
+    def ended(self, placement: Placement, result: Result, now_s: float) -> None:
+        job, used = placement.job, result.used
+        group = None if job.tier == "flex" else self._group_for(job)[0]
+        if group is None:
+            return
+        if result.never_ran:
+            # Bad requests have no fare, so they must not rent hardware either.
+            if placement.replica.state is State.READY:  # or the fault was the backend's
+                self._correct(group, Work.of(job.shape), Work())
+        elif used is not None and placement.tariff.token_prices is None:
             self._correct(group, Work.of(job.shape), Work.of(used))
-            if is_timed and not job.tried:
+            if result.is_timed and not job.tried:
                 is_late = is_late_for_want_of_capacity(placement, used, self._targets(job), now_s)
                 group.shortfall.answered(1, is_late)
                 if (tally := self._tally(group)) is not None:
                     tally.timed(is_late)
-
-    def turned_down(self, job: Job) -> None:
-        """Bad requests have no fare, so they must not rent hardware either."""
-        if job.tier != "flex" and (group := self._group_for(job)[0]) is not None:
-            self._correct(group, Work.of(job.shape), Work())
 
     def report(self, now_s: float) -> ScalingNews:
         tallies, self._tallies, self.has_news = self._tallies, {}, False
@@ -128,6 +132,7 @@ class Scaler:
     def advise(self, now_s: float) -> None:
         dispatcher = self._dispatcher
         dispatcher.peers.expire(now_s)
+        dispatcher.conversations.update(dispatcher.replicas, now_s)
         by_pool: dict[str, list[Replica]] = {name: [] for name in self._pools}
         others_of: dict[Group, list[Replica]] = {group: [] for group in self._pools_of}
         for replica in dispatcher.replicas:

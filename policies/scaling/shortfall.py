@@ -5,7 +5,7 @@ It covers what the model leaves out: a baseline policy, tenants pinned to some b
 
 from math import inf
 
-from policies.dispatcher import Placement
+from policies.placement import Placement
 from policies.profile import Shape
 from policies.targets import LatencyTargets
 

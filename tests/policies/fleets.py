@@ -3,8 +3,9 @@
 from math import inf
 from random import Random
 
-from policies.dispatcher import Dispatcher, Placement
+from policies.dispatcher import Dispatcher
 from policies.job import Job
+from policies.placement import Placement
 from policies.profile import Profile, Shape
 from policies.replica import Replica, State
 from policies.settings import RoutingSettings, TenantTerms

@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from policies.dispatcher import Refusal
 from policies.learner import Learned
+from policies.placement import Refusal
 from policies.profile import Shape
 from policies.replica import Replica, State
 from policies.room import Reading

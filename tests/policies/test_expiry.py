@@ -1,4 +1,4 @@
-from policies.eligibility import EXPIRES_FIRST, EXPIRES_SOON
+from policies.filters import EXPIRES_FIRST, EXPIRES_SOON
 from tests.policies.fleets import chosen, dispatcher, gpu, job, place
 
 

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from policies.dispatcher import Placement, Refusal
+from policies.placement import Placement, Refusal
 from policies.prefix_index import Prefix
 from policies.profile import Shape
 from policies.replica import Replica, State

@@ -18,7 +18,6 @@ from gateway.learning.profiles import LearnedProfiles
 from gateway.sharing.learned import SharedLearning
 from gateway.sharing.loads import Loads
 from gateway.sharing.terms import _decoded
-from policies.dispatcher import Placement
 from policies.peers.report import (
     Arrivals,
     BackendNews,
@@ -30,6 +29,7 @@ from policies.peers.report import (
     TenantNews,
     Timing,
 )
+from policies.placement import Placement
 from tests.fuzz.inputs import as_msgpack
 from tests.policies.fleets import GPU, job
 from tests.policies.peers.channel import answer

@@ -6,9 +6,9 @@ from random import Random
 import msgspec
 import pytest
 
-from policies.dispatcher import Placement
 from policies.peers import Report
 from policies.peers.report import BackendNews, TenantNews
+from policies.placement import Placement
 from policies.prefix_index import Prefix
 from policies.replica import State
 from policies.room import Reading

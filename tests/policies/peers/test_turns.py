@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 from msgspec.structs import replace
 
-from policies.dispatcher import Placement
+from policies.placement import Placement
 from policies.room import Reading
 from tests.policies.fleets import GPU, job, place, replica
 from tests.policies.peers.channel import answer, exchange, gateways, load_of

@@ -6,7 +6,7 @@ from random import Random
 import pytest
 from msgspec.structs import replace
 
-from policies.dispatcher import Placement
+from policies.placement import Placement
 from policies.profile import Profile, Shape
 from policies.replica import State
 from policies.scaling.terms import PoolTerms

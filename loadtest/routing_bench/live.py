@@ -1,4 +1,4 @@
-"""The simulator against the live gateway: one trace, in real time, over simulated servers on sockets."""
+"""`farebox serve` with two tenants, in real time, over simulated servers on sockets."""
 
 import asyncio
 import json
@@ -7,6 +7,8 @@ import tempfile
 from contextlib import AsyncExitStack
 from pathlib import Path
 from random import Random
+from secrets import token_hex
+from statistics import fmean
 from time import monotonic
 
 import msgspec
@@ -23,34 +25,42 @@ from loadtest.simulation.fleet import simulate
 from loadtest.simulation.scenario import SimulatedBackend
 from loadtest.traces import TraceRequest, at_speed
 from policies.money import format_usd
+from policies.settings import PolicyName
 from policies.targets import LatencyTargets
 
-# One replica of each kind, so that two cores can carry the tokens: under, at and over its capacity.
+# One replica of each kind, so that two cores can carry the tokens.
 _BACKENDS = FLEETS["reference"][::2]
-_CASES = (("conv", 2.15), ("conv", 2.9), ("conv + code", 1.0))
-_FROM_S, _DURATION_S = 800.0, 100.0
+_FROM_S, _DURATION_S = 1080.0, 150.0  # the code trace has bursts here
+_PAST_CAPACITY = 0.9  # on time
+_SPEED_STEP = 1.05
 _TOKENS_A_CHUNK = 4
-_LIMIT_S = 300.0
+_LIMIT_S = 500.0
+_POLICIES: tuple[PolicyName, ...] = ("cost", "least-requests")
 
 
-def agreement(traces: Path) -> list[Block]:
+def live(traces: Path) -> list[Block]:
+    """The speed is the first at which the simulator has `least-requests` past its capacity."""
+    stretch = [each for each in workload(traces, "conv + code") if 0 <= each.time_s - _FROM_S < _DURATION_S]
+    speed = 0.5
+    while _on_time_simulated(at_speed(stretch, speed), "least-requests") > _PAST_CAPACITY:
+        speed *= _SPEED_STEP
+    requests = at_speed(stretch, speed)
     rows: list[tuple[object, ...]] = []
-    for name, speed in _CASES:
-        later = at_speed([each for each in workload(traces, name) if each.time_s >= _FROM_S], speed)
-        # One tenant: the live gateway has no keys here.
-        requests = [
-            msgspec.structs.replace(each, tenant="default")
-            for each in later
-            if each.time_s < later[0].time_s + _DURATION_S
-        ]
-        simulated = sum(each.on_time for each in simulate(scenario(_BACKENDS), requests).outcomes)
-        live = uvloop.run(_on_time_live(requests))
-        shares = (f"{count / len(requests):.1%}" for count in (simulated, live))
-        rows.append((name, f"{speed:g}", len(requests), *shares))
+    for policy in _POLICIES:
+        on_time = (
+            _on_time_simulated(requests, policy),
+            uvloop.run(_on_time_live(requests, policy)) / len(requests),
+        )
+        rows.append((policy, *(f"{1 - share:.1%}" for share in on_time)))
     return [
-        f"On-time share over {_DURATION_S:g} s, on one TPU and one GPU replica, from no profile",
-        Table(("workload", "speed", "requests", "simulator", "live gateway"), rows),
+        f"Late share of {len(requests):,} requests of conv and code, two tenants at {speed:.2f} times their "
+        "rate, on one TPU and one GPU replica",
+        Table(("policy", "simulator", "live gateway"), rows),
     ]
+
+
+def _on_time_simulated(requests: list[TraceRequest], policy: PolicyName) -> float:
+    return fmean(each.on_time for each in simulate(scenario(_BACKENDS, policy), requests).outcomes)
 
 
 class _Answer:
@@ -76,7 +86,7 @@ class _Answer:
         self.ended.set_result(None)
 
 
-async def _on_time_live(requests: list[TraceRequest]) -> int:
+async def _on_time_live(requests: list[TraceRequest], policy: PolicyName) -> int:
     async with AsyncExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
 
@@ -96,14 +106,21 @@ async def _on_time_live(requests: list[TraceRequest]) -> int:
             }
             for each in _BACKENDS
         ]
-        (folder / "farebox.yaml").write_text(json.dumps({"listen": "127.0.0.1:0", "backends": backends}))
+        keys = {each.tenant: token_hex() for each in requests}
+        tenants = [{"name": name, "keys": [key]} for name, key in keys.items()]
+        config = {"listen": "127.0.0.1:0", "policy": policy, "backends": backends, "tenants": tenants}
+        (folder / "farebox.yaml").write_text(json.dumps(config))
         gateway = PoolTransport(
             parse_address(await start("farebox", "serve", "--config", f"{folder}/farebox.yaml")), [], 5
         )
         stack.push_async_callback(gateway.close)
         random, start_s = Random(0), monotonic() - requests[0].time_s
         async with asyncio.timeout(_LIMIT_S):
-            return sum(await asyncio.gather(*(_ask(gateway, each, start_s, random) for each in requests)))
+            return sum(
+                await asyncio.gather(
+                    *(_ask(gateway, each, keys[each.tenant], start_s, random) for each in requests)
+                )
+            )
 
 
 def _server_flags(backend: SimulatedBackend) -> list[str]:
@@ -111,7 +128,9 @@ def _server_flags(backend: SimulatedBackend) -> list[str]:
     return [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
 
 
-async def _ask(gateway: PoolTransport, request: TraceRequest, start_s: float, random: Random) -> bool:
+async def _ask(
+    gateway: PoolTransport, request: TraceRequest, key: str, start_s: float, random: Random
+) -> bool:
     due_s = start_s + request.time_s
     await asyncio.sleep(due_s - monotonic())
     opening = [random.randrange(1000), random.randrange(1000)]  # so that it misses the prefix cache
@@ -122,7 +141,9 @@ async def _ask(gateway: PoolTransport, request: TraceRequest, start_s: float, ra
         "stream": True,
     }
     answer, targets = _Answer(), LatencyTargets()
-    gateway.post(b"/completions", [], msgspec.json.encode(body), answer)
+    gateway.post(
+        b"/completions", [(b"authorization", f"Bearer {key}".encode())], msgspec.json.encode(body), answer
+    )
     ended_s = await answer.ended
     return (
         ended_s is not None

@@ -2,12 +2,14 @@
 
 Hard rules exclude a backend. Soft rules exclude it only while another remains, because a backend's own
 answer (or its own clear refusal) is better than none.
+
+An answer's length is only predicted. A backend whose time the predicted answer would outlast is never used,
+and one that a long answer would outlast is used only if there is no other.
 """
 
 from collections.abc import Callable
 from math import inf
 
-from policies import expiry
 from policies.job import Job
 from policies.pool import Pool
 from policies.replica import Replica, State
@@ -24,6 +26,12 @@ BEING_RELEASED = "being released"
 EXPIRES_FIRST = "expires before the request would end"
 EXPIRES_SOON = "expires before a long answer would end"
 
+_LONGEST_REQUEST_S = 3600.0  # an expiry further off than this is not looked at
+_LONG_ANSWER_MULTIPLE = 8
+_SHORTEST_LONG_ANSWER_TOKENS = 1024
+_SLOWEST_PACE_MULTIPLE = 1.5  # more load may follow it there
+_CLOCK_MARGIN_S = 2.0
+
 PassedOver = list[tuple[str, str]]  # (backend, reason)
 Candidates = tuple[Replica, ...]
 
@@ -34,7 +42,7 @@ def is_permitted(replica: Replica, tenant: TenantTerms, fleet_has_rented: bool) 
 
 
 def eligible(job: Job, pool: Pool, fleet_has_rented: bool, now_s: float) -> tuple[Candidates, PassedOver]:
-    some_expire = pool.first_expiry_s - now_s < expiry.LONGEST_REQUEST_S
+    some_expire = pool.first_expiry_s - now_s < _LONGEST_REQUEST_S
     is_particular = (
         job.features
         or job.tried
@@ -52,7 +60,7 @@ def eligible(job: Job, pool: Pool, fleet_has_rented: bool, now_s: float) -> tupl
     passed_over: PassedOver = []
     for replica in pool.replicas:
         reason = _forbidden_because(replica, job.tenant, fleet_has_rented) or _unusable_because(replica, job)
-        if not reason and some_expire and expiry.likely_end_s(job, replica, now_s) > replica.expires_s:
+        if not reason and some_expire and _likely_end_s(job, replica, now_s) > replica.expires_s:
             reason = EXPIRES_FIRST
         if reason:
             passed_over.append((replica.name, reason))
@@ -76,9 +84,7 @@ def eligible(job: Job, pool: Pool, fleet_has_rented: bool, now_s: float) -> tupl
     kept = _prefer(kept, passed_over, lacks)
     kept = _prefer(kept, passed_over, lambda r: AVOIDED_BY_RULE if r.name in job.avoided else None)
     if some_expire:
-        kept = _prefer(
-            kept, passed_over, lambda r: EXPIRES_SOON if expiry.may_outlast(job, r, now_s) else None
-        )
+        kept = _prefer(kept, passed_over, lambda r: EXPIRES_SOON if _may_outlast(job, r, now_s) else None)
     kept = _prefer(kept, passed_over, lambda r: BEING_RELEASED if r.is_released else None)
     return tuple(kept), passed_over
 
@@ -113,3 +119,20 @@ def _prefer(
         return replicas
     passed_over.extend((r.name, reason) for r, reason in zip(replicas, reasons, strict=True) if reason)
     return [replica for replica, reason in zip(replicas, reasons, strict=True) if not reason]
+
+
+def _likely_end_s(job: Job, replica: Replica, now_s: float) -> float:
+    return _end_s(job, replica, job.shape.answer_tokens, now_s)
+
+
+def _may_outlast(job: Job, replica: Replica, now_s: float) -> bool:
+    tokens = max(_LONG_ANSWER_MULTIPLE * job.shape.answer_tokens, _SHORTEST_LONG_ANSWER_TOKENS)
+    if job.limit_tokens is not None:
+        tokens = min(tokens, job.limit_tokens)
+    return _end_s(job, replica, tokens * _SLOWEST_PACE_MULTIPLE, now_s) + _CLOCK_MARGIN_S > replica.expires_s
+
+
+def _end_s(job: Job, replica: Replica, answer_tokens: float, now_s: float) -> float:
+    load = replica.load
+    first_token_s = max(now_s, load.prefill_done_s) + replica.tariff.profile.prefill_work_s(job.shape)
+    return first_token_s + answer_tokens * load.step_s / (1 - load.prefill_share)

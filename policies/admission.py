@@ -1,0 +1,262 @@
+"""The cost policy: where a request goes now, or that it waits.
+
+**A request is sent only where it would do less harm than it may.** Its harm is the value that it is expected
+to make late: the answers under way, its own, and the conversations that it would push out of the cache.
+What it may do starts at a small share of its own value, and grows as its own deadline nears.
+
+- While late requests pile up that growth fades, because another request would then use the place for free.
+- Late and `flex` work must also leave some slack for arrivals. Late work may do more the longer it is first
+  in line, so it is served in the end.
+- Harm to a tenant that is owed its share counts ten times, so lateness falls on those that are over theirs.
+- An idle backend has nothing to harm, so holding never idles one.
+
+Of the backends where it may go, it takes the one with the lowest score. It is sent only when little prefill
+is ahead of it there. Waiting here, unlike in vLLM, lets it be scored again and lets others go before it.
+"""
+
+from collections.abc import Container
+from functools import partial
+from math import inf
+from typing import Protocol
+
+from msgspec import Struct
+
+from policies.conversations import USABLE_CACHE_SHARE
+from policies.deadlines import Deadline, value_of
+from policies.filters import Candidates, PassedOver
+from policies.job import Job
+from policies.placement import Refusal
+from policies.pool import Pool
+from policies.queue import HoldQueue, Request
+from policies.replica import Replica
+from policies.scoring import Choice, Quote
+from policies.settings import RoutingSettings
+from policies.warming import sample_instead, without_warming
+
+WOULD_DO_HARM = "full, or others there would be late"
+KEPT_FOR_ANOTHER = "kept for a request ahead of it"
+
+# The harm that a request may do, as a share of its value: on arrival, and when it must go to be on time.
+_FIRST_HARM = 0.1
+_LAST_HARM = 1.5
+_SPARE_HARM = 0.01
+_OWED_WEIGHT = 10.0
+_PILE_OF_LATE_REQUESTS = 8  # for each backend; so many halve the growth
+_USABLE_SLACK = 0.7  # predictions err, so a request must go before its slack is used up
+# In multiples of the first-token target:
+_BACKLOG = 1 / 12  # enough prefill to keep the engine fed while the next request is on its way
+_HEADROOM = 1 / 3  # the slack that late and `flex` work leave to others
+_LATE_PATIENCE = 20  # the time first in line, after which a late request may do harm of its own value
+# A request takes a dearer backend if the extra work is within this share of its work and of its wait.
+_DETOUR_SHARE_OF_WORK = 0.15
+_DETOUR_SHARE_OF_WAIT = 0.25
+_LOOKS_PER_ALLOWANCE = 30
+_STEADY_PREFILL_SHARE = 0.35  # more than this is a burst that will pass
+_REACHABLE_BASE_STEPS = 2.5  # a target that is out of the hardware's reach must not keep its batches small
+_FLEX_FILL = 0.8  # of the per-token target, the KV space and the sequences
+_FLEX_FARE_MARGIN = 1.1  # learned profiles of equal replicas differ a little
+
+
+class Offer(Struct, gc=False):
+    """A request's turn to be placed."""
+
+    request: Request
+    pool: Pool
+    candidates: Candidates
+    passed_over: PassedOver
+    reserved: Container[Replica]  # for requests that are ahead of it
+    settings: RoutingSettings
+    rival_gateways: int  # that may be sending to the same backends at this moment
+
+    @property
+    def home(self) -> Replica | None:
+        conversation = self.request.conversation
+        return None if conversation is None else conversation.home
+
+
+class Wait(Struct, gc=False):
+    until_s: float  # at the latest, as something may end before then
+    replica: Replica | None = None  # that it waits for, if it is one in particular
+    reserves: bool = False  # whether the requests behind it must leave that backend to it
+    yields_to: list[Replica] = []  # that it would try, were they not reserved
+    is_late: bool = False  # it has turned out that it cannot be on time
+
+
+class Policy(Protocol):
+    def choose(self, offer: Offer, now_s: float) -> Choice | Wait | Refusal: ...
+
+
+class CostPolicy:
+    def __init__(self, queue: HoldQueue) -> None:
+        self._queue = queue
+
+    def choose(self, offer: Offer, now_s: float) -> Choice | Wait:
+        request, pool, job = offer.request, offer.pool, offer.request.job
+        candidates = without_warming(offer.candidates, offer.passed_over, now_s)
+        quotes = pool.scorer.ranked(job, candidates, request.worth_s, offer.home, now_s)
+        if job.tier == "flex" and job.tenant.flex_on_cheapest:
+            quotes = _cheapest(job, quotes)
+        best, slack_s = quotes[0], request.first_token_due_s - now_s
+        is_spare = request.is_spare or (best.start_s > slack_s and all(q.start_s > slack_s for q in quotes))
+        limit, headroom_s, until_s = self._leeway(offer, best, is_spare, now_s)
+        detour_s = (best.work_s + best.evicted_s) * (1 + _DETOUR_SHARE_OF_WORK)
+        detour_s += (now_s - job.arrived_s) * _DETOUR_SHARE_OF_WAIT
+        backlog_s = _BACKLOG * offer.settings.targets.first_token_s
+        is_over_share = self._queue.is_over_share(job.tenant.name)
+        wait = Wait(until_s, is_late=is_spare and not request.is_spare)
+        for quote in quotes:
+            replica, load = quote.replica, quote.replica.load
+            is_free = not load.sequences and quote.cached_tokens >= best.cached_tokens
+            if quote.work_s + quote.evicted_s > detour_s and not is_free:
+                continue
+            if best.on_time and not (quote.on_time or is_spare):
+                continue
+            if replica in offer.reserved:
+                wait.yields_to.append(replica)
+                continue
+            if (harm := _eviction_harm(quote)) > limit or (
+                is_spare and self._would_be_wasted(job, quote, now_s)
+            ):
+                continue
+            if wait.replica is None:
+                # Turns that fit may pass one that waits for KV space, as they have nowhere else to go.
+                wait.replica, wait.reserves = replica, quote.has_room or offer.home is None
+            if not (quote.has_room and _leaves_room(job, quote, is_over_share)):
+                continue
+            # A backend that answers far sooner than its profile says has only an imaginary load.
+            if not replica.outruns_profile and (load.counted_sequences or job.tier == "flex"):
+                if load.prefill_done_s - backlog_s > now_s:
+                    wait.until_s = min(wait.until_s, load.prefill_done_s - backlog_s)
+                    continue
+                harm += _own_harm(request, quote, is_spare, is_over_share, now_s)
+                # Other gateways may each be spending the same slack at this moment.
+                delay_s = quote.delay_s + headroom_s + offer.rival_gateways * min(quote.delay_s, backlog_s)
+                weigh = partial(self._weigh, job.tenant.name, is_spare)
+                if harm + replica.deadlines.harm(delay_s, weigh, limit - harm, now_s) > limit:
+                    continue
+            if quote is not best:
+                why = KEPT_FOR_ANOTHER if best.replica in offer.reserved else WOULD_DO_HARM
+                offer.passed_over.append((best.replica.name, why))
+                return quote, best
+            choice = best, quotes[1] if len(quotes) > 1 else None
+            if pool.placements >= pool.next_sample_at and offer.settings.learn:
+                return sample_instead(job, pool, candidates, choice, offer.passed_over, now_s)
+            return choice
+        return wait
+
+    def _leeway(self, offer: Offer, best: Quote, is_spare: bool, now_s: float) -> tuple[float, float, float]:
+        """The harm that a request may do now, the slack that it must leave, and when to ask again."""
+        request, first_token_s = offer.request, offer.settings.targets.first_token_s
+        value, in_line_s = value_of(request.worth_s), now_s - request.offered_s
+        until_s = now_s + min((request.first_token_due_s - request.job.arrived_s) / _LOOKS_PER_ALLOWANCE, 1.0)
+        if is_spare:
+            urgency = 0.0 if request.job.tier == "flex" else in_line_s / (_LATE_PATIENCE * first_token_s)
+            return value * (_SPARE_HARM + urgency), _HEADROOM * first_token_s * max(1 - urgency, 0.0), until_s
+        slack_s = _USABLE_SLACK * (request.first_token_due_s - best.start_s - request.offered_s)
+        urgency = 1.0
+        if in_line_s < slack_s:
+            urgency, until_s = in_line_s / slack_s, min(until_s, request.offered_s + slack_s)
+        pile = self._queue.late_requests / (_PILE_OF_LATE_REQUESTS * len(offer.candidates))
+        return value * (_FIRST_HARM + _LAST_HARM * urgency / (1 + pile)), 0.0, until_s
+
+    def _weigh(self, tenant: str, is_spare: bool, victim: Deadline) -> float:
+        if victim.is_spare:
+            return 1.0 if is_spare else 0.0
+        if victim.tenant == tenant:
+            return 1.0
+        if self._queue.is_owed(victim.tenant, tenant):
+            return _OWED_WEIGHT
+        return 1 / _OWED_WEIGHT if not is_spare and self._queue.is_owed(tenant, victim.tenant) else 1.0
+
+    def _would_be_wasted(self, job: Job, quote: Quote, now_s: float) -> bool:
+        token_s = quote.token_s / (1 - min(quote.replica.load.prefill_share, _STEADY_PREFILL_SHARE))
+        return self._queue.would_leave(job, quote.first_token_s + job.shape.answer_tokens * token_s, now_s)
+
+
+def deadline_for(request: Request, quote: Quote, now_s: float) -> Deadline:
+    """Call once the request is in its backend's load."""
+    job, replica, tariff = request.job, quote.replica, quote.replica.tariff
+    answer_tokens, due_s, per_token_s = (
+        job.shape.answer_tokens,
+        request.first_token_due_s,
+        request.targets.per_token_s,
+    )
+    if is_spare := request.is_spare or now_s + quote.start_s > due_s:
+        # It has no deadline to meet. It is given one, or its like would slow the batch without limit.
+        due_s = now_s + quote.first_token_s + _fresh_slack_s(request)
+        per_token_s = _reachable_token_s(request, replica)
+    prefill_steps = replica.load.pending_prefill_tokens / tariff.profile.chunk_tokens
+    decode_s = tariff.profile.decode_work_s(job.shape, tariff.per_token_target_s)
+    return Deadline(
+        job.tenant.name,
+        value_of(request.worth_s),
+        is_spare,
+        due_s,
+        per_token_s,
+        answer_tokens,
+        replica.deadlines.steps + prefill_steps,
+        answer_tokens,
+        decode_s / (answer_tokens or inf) * tariff.rent_nano_per_hour / 3600 / job.tenant.weight,
+    )
+
+
+def is_falling_behind(request: Request, quote: Quote) -> bool:
+    """Whether a token would take longer than the request's target, with the backend's steady prefill."""
+    load = quote.replica.load
+    if quote.replica.outruns_profile or load.output_tokens <= load.counted_sequences:
+        return False
+    token_s = quote.token_s / (1 - min(load.prefill_share, _STEADY_PREFILL_SHARE))
+    return token_s > _reachable_token_s(request, quote.replica)
+
+
+def _own_harm(request: Request, quote: Quote, is_spare: bool, is_over_share: bool, now_s: float) -> float:
+    """All of the request's value if its answer would take a tenth longer than it may."""
+    load, answer_tokens = quote.replica.load, request.job.shape.answer_tokens
+    if not (answer_tokens and load.sequences):
+        return 0.0
+    token_s, allowed_s = quote.token_s, _reachable_token_s(request, quote.replica)
+    if is_over_share or request.job.tier == "flex":
+        token_s += load.profile.per_kv_token_s * max(load.tokens_to_come - load.growth_tokens, 0.0)
+    if request.job.tier == "flex":
+        allowed_s *= _FLEX_FILL
+    elif is_spare:
+        allowed_s += _fresh_slack_s(request) / answer_tokens
+    else:
+        allowed_s += max(request.first_token_due_s - now_s - quote.start_s, 0.0) / answer_tokens
+    excess = token_s / (1 - min(load.prefill_share, _STEADY_PREFILL_SHARE)) / allowed_s - 1
+    return value_of(request.worth_s) * min(10 * excess, 1.0) if excess > 0 else 0.0
+
+
+def _eviction_harm(quote: Quote) -> float:
+    """A prompt that is mostly cached is in the working set already."""
+    replica, new_tokens = quote.replica, quote.shape.input_tokens - quote.cached_tokens
+    kept = replica.working_set
+    if not kept.tokens or new_tokens <= quote.cached_tokens:
+        return 0.0
+    free_tokens = USABLE_CACHE_SHARE * replica.cache.size_tokens(replica.tariff.profile) - kept.tokens
+    return kept.value * min(max(new_tokens - max(free_tokens, 0.0), 0.0) / kept.tokens, 1.0)
+
+
+def _leaves_room(job: Job, quote: Quote, is_over_share: bool) -> bool:
+    """A running answer cannot be put aside. So `flex` work and floods allow for all that is still to come."""
+    load, room = quote.replica.load, quote.replica.room
+    added_tokens = job.shape.input_tokens - quote.match.running_tokens + load.tokens_to_come
+    if job.tier != "flex":
+        return not is_over_share or room.fits(added_tokens)
+    return not load.sequences or (
+        load.sequences < _FLEX_FILL * load.max_sequences
+        and load.kv_tokens + added_tokens < _FLEX_FILL * room.kv_limit_tokens
+    )
+
+
+def _fresh_slack_s(request: Request) -> float:
+    return (request.first_token_due_s - request.job.arrived_s) / 2
+
+
+def _reachable_token_s(request: Request, replica: Replica) -> float:
+    return max(request.targets.per_token_s, _REACHABLE_BASE_STEPS * replica.tariff.profile.base_s)
+
+
+def _cheapest(job: Job, quotes: list[Quote]) -> list[Quote]:
+    dearest_nano = min(quote.fare_nano for quote in quotes) * _FLEX_FARE_MARGIN
+    return [quote for quote in quotes if quote.fare_nano <= dearest_nano]

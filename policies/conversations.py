@@ -1,0 +1,149 @@
+"""The conversations that a fleet serves, and the cache that they will want again.
+
+A turn continues a conversation if it repeats nearly all of that conversation's last prompt, or else has its
+`prompt_cache_key`. Between turns a conversation is paused. The chance that it returns soon is learned by
+how long it has been idle. First turns are counted apart, since most prompts are never continued.
+
+A backend's working set is the conversations in its cache, each weighted by that chance.
+"""
+
+from collections.abc import Iterable
+from math import exp, inf
+
+from msgspec import Struct
+
+from policies.deadlines import value_of
+from policies.prefix_index import Prefix
+from policies.profile import Shape
+from policies.recent import RecentMap
+from policies.replica import Replica, WorkingSet
+
+# The rest of a cache goes to conversations that turn out not to return.
+USABLE_CACHE_SHARE = 0.75
+
+_SHORTEST_TOKENS = 2048  # a shorter prompt is cheap to compute again
+_MAX_CONVERSATIONS = 4096
+# Clients edit the end of the last prompt, so a conversation is known by a block a little before that.
+_REPEATED_SHARE = 0.9
+_SOON_S = 30.0
+_IDLE_BUCKETS = 10  # by powers of two
+_FORGOTTEN_AFTER_S = 600.0
+_MEMORY_S = 1800.0
+_UPDATE_INTERVAL_S = 2.0
+
+
+class Conversation(Struct, eq=False, gc=False):
+    model: str
+    block: int  # that it is known by
+    tokens: int
+    home: Replica | None = None  # where its last turn went
+    has_returned: bool = False
+    paused_s: float = inf  # infinite while a turn is held or running
+
+
+class _ReturnRate:
+    """Returns for each second that conversations have spent paused, by how long they had been idle."""
+
+    def __init__(self) -> None:
+        self.returns = [0.0] * _IDLE_BUCKETS
+        self.paused_s = [0.0] * _IDLE_BUCKETS
+        self.chances = [0.0] * _IDLE_BUCKETS  # of a return soon
+
+    def update(self, elapsed_s: float) -> None:
+        keep = exp(-elapsed_s / _MEMORY_S)
+        self.returns = [each * keep for each in self.returns]
+        self.paused_s = [each * keep for each in self.paused_s]
+        rates = [
+            returns / (paused_s + _SOON_S)
+            for returns, paused_s in zip(self.returns, self.paused_s, strict=True)
+        ]
+        for first in range(_IDLE_BUCKETS):
+            expected, left_s = 0.0, _SOON_S
+            for bucket in range(first, _IDLE_BUCKETS):
+                spent_s = min(left_s, 2.0 ** (bucket - 1))
+                expected, left_s = expected + rates[bucket] * spent_s, left_s - spent_s
+            self.chances[first] = 1 - exp(-expected)
+
+
+class Conversations:
+    def __init__(self) -> None:
+        # By model: the cache that all would need, the held and the evicted ones included.
+        self.wanted_tokens: dict[str, float] = {}
+        self._by_block: RecentMap[int, Conversation] = RecentMap(_MAX_CONVERSATIONS)
+        self._by_cache_key: RecentMap[int, Conversation] = RecentMap(_MAX_CONVERSATIONS)
+        self._rates = (_ReturnRate(), _ReturnRate())  # after a first turn, and after a later one
+        self._updated_s = -inf
+
+    def find(self, prefix: Prefix) -> Conversation | None:
+        block = next(filter(self._by_block.__contains__, reversed(prefix.hashes)), None)
+        if block is not None:
+            return self._by_block[block]
+        return None if prefix.cache_key is None else self._by_cache_key.get(prefix.cache_key)
+
+    def resume(self, prefix: Prefix, model: str, now_s: float) -> Conversation | None:
+        """The conversation of a turn that has arrived, which may be a new one. None if it is too short."""
+        tokens = prefix.tokens_in(len(prefix.hashes))
+        if tokens < _SHORTEST_TOKENS:
+            return None
+        conversation = self.find(prefix)
+        if conversation is None:
+            conversation = Conversation(model, _known_by(prefix), tokens)
+            self._by_block.put(conversation.block, conversation)
+        elif conversation.paused_s <= now_s:
+            self._rates[conversation.has_returned].returns[_bucket(now_s - conversation.paused_s)] += 1
+            conversation.has_returned, conversation.paused_s = True, inf
+        conversation.tokens = tokens
+        if prefix.cache_key is not None:
+            self._by_cache_key.put(prefix.cache_key, conversation)
+        return conversation
+
+    def place(self, conversation: Conversation, prefix: Prefix, replica: Replica) -> None:
+        if self._by_block.get(conversation.block) is conversation:
+            del self._by_block[conversation.block]
+        conversation.block = _known_by(prefix)
+        self._by_block.put(conversation.block, conversation)
+        if conversation.home is not replica:
+            conversation.home = replica
+            _count(conversation, replica, self._rates[conversation.has_returned].chances[0])
+
+    def update(self, replicas: Iterable[Replica], now_s: float) -> None:
+        """Work out each backend's working set afresh."""
+        if now_s - self._updated_s < _UPDATE_INTERVAL_S or not self._by_block:
+            return
+        elapsed_s, self._updated_s = now_s - self._updated_s, now_s
+        for rate in self._rates:
+            rate.update(elapsed_s)
+        for replica in replicas:
+            replica.working_set = WorkingSet()
+        wanted_tokens = self.wanted_tokens
+        wanted_tokens.clear()
+        for block, conversation in list(self._by_block.items()):
+            idle_s = max(now_s - conversation.paused_s, 0.0)
+            if idle_s > _FORGOTTEN_AFTER_S:
+                del self._by_block[block]
+                continue
+            rate, bucket, home = self._rates[conversation.has_returned], _bucket(idle_s), conversation.home
+            rate.paused_s[bucket] += min(elapsed_s, idle_s)
+            if chance := rate.chances[bucket]:
+                model = conversation.model
+                wanted_tokens[model] = wanted_tokens.get(model, 0.0) + chance * conversation.tokens
+                if home is not None and home.cache.has(
+                    block, home.tariff.profile, home.room.used_kv_tokens()
+                ):
+                    _count(conversation, home, chance)
+
+
+def _known_by(prefix: Prefix) -> int:
+    return prefix.hashes[int(len(prefix.hashes) * _REPEATED_SHARE)]
+
+
+def _bucket(idle_s: float) -> int:
+    return min(int(idle_s).bit_length(), _IDLE_BUCKETS - 1)
+
+
+def _count(conversation: Conversation, replica: Replica, chance: float) -> None:
+    working_set = replica.working_set
+    recompute_s = replica.tariff.profile.prefill_work_s(Shape(conversation.tokens, 0))
+    working_set.tokens += chance * conversation.tokens
+    working_set.recompute_s += chance * recompute_s
+    working_set.value += chance * value_of(recompute_s)
