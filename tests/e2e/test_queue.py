@@ -39,10 +39,10 @@ class Callers(ExitStack):
         super().__init__()
         self.gateway, self.server = gateway, server
 
-    def send(self, stream=False, route="completions", **fields):
+    def send(self, stream=False, route="completions", headers=None, **fields):
         caller = self.enter_context(closing(HTTPConnection(urlsplit(self.gateway.url).netloc, timeout=30)))
         body = json.dumps(body_for(route, stream, **fields))
-        caller.request("POST", f"/v1/{route}", body, bearer(KEY))
+        caller.request("POST", f"/v1/{route}", body, bearer(KEY) | (headers or {}))
         return caller
 
     def held(self):
@@ -164,6 +164,22 @@ def test_a_caller_that_leaves_while_held_never_reaches_a_backend(full):
     running.pop().close()
     assert answer(stayer).status == 200
     assert prompts(server)[before:] == ["stayer"]
+
+
+def test_a_request_that_an_sdk_sends_again_goes_after_a_first_try(serve, simulated, cleanup):
+    server = simulated(**IDLE)
+    gateway = serve(**settings(server, targets={"first_token": "5m"}))
+    callers = cleanup.enter_context(Callers(gateway, server))
+    running = callers.fill()
+    waiting = [
+        callers.hold(prompt=f"retry {count}", headers={"x-stainless-retry-count": count}) for count in "10"
+    ]
+    running.pop().close()
+    assert answer(waiting[1]).status == 200
+    for caller in running:
+        caller.close()
+    assert answer(waiting[0]).status == 200
+    assert prompts(server)[-2:] == ["retry 0", "retry 1"]
 
 
 def test_a_held_stream_is_kept_alive_and_its_wait_counts_toward_its_first_token(full):

@@ -3,9 +3,12 @@
 from math import inf
 from random import Random
 
+from msgspec.structs import replace
+
 from policies.dispatcher import Dispatcher
 from policies.job import Job
 from policies.placement import Placement
+from policies.prefix_index import Prefix
 from policies.profile import Profile, Shape
 from policies.replica import Replica, State
 from policies.settings import RoutingSettings, TenantTerms
@@ -13,6 +16,7 @@ from policies.tariff import Tariff, TokenPrices
 
 TPU = Profile(0.0198, 45.0e-6, 66e-6, 199e-9, 3.5e-9, 170_000, 256, 2048)
 GPU = Profile(0.0147, 51.5e-6, 66e-6, 41.6e-9, 3.8e-9, 280_000, 256, 2048)
+BLOCK_ENDS = range(512, 2**31, 512)
 
 
 def tariff(profile, usd_per_hour):
@@ -59,6 +63,28 @@ def place(fleet, request):
     placement = fleet.submit(request, request.arrived_s)
     assert isinstance(placement, Placement), placement
     return placement
+
+
+def force(fleet, request):
+    """Place a request that admission might hold. It counts as load, and has no deadline."""
+    settings, fleet.settings = fleet.settings, replace(fleet.settings, policy="round-robin")
+    placement = place(fleet, request)
+    fleet.settings = settings
+    return placement
+
+
+def next_released(fleet, until_s=inf):
+    """Let time pass until something leaves the queue. Returns when, and what."""
+    while (now_s := fleet.wake_s) < until_s:
+        if released := fleet.release(now_s):
+            return now_s, released
+    return until_s, []
+
+
+def turn(conversation, blocks, at_s, output_tokens=10, cache_key=None, **more):
+    """The first so many blocks of a numbered conversation."""
+    prefix = Prefix([1000 * conversation + n for n in range(blocks)], BLOCK_ENDS, cache_key=cache_key)
+    return job(512 * blocks + 1, output_tokens, at_s, prefix=prefix, **more)
 
 
 def chosen(fleet, request):

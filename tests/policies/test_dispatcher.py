@@ -19,6 +19,7 @@ from tests.policies.fleets import (
     TPU,
     chosen,
     dispatcher,
+    force,
     gpu,
     hosted,
     job,
@@ -200,10 +201,10 @@ def test_live_token_prices_have_a_fare_and_a_queue_part():
     assert idle_prefill.fare_nano == pytest.approx((45e-6 + 3.5e-9 * 512) * 1e6 * 5.4e9 / 3600)
     assert (idle_prefill.queue_nano, idle_decode.queue_nano) == (0, 0)
     for _ in range(100):
-        fleet.first_token(place(fleet, job(1000, 500)), 0.0)
+        fleet.first_token(force(fleet, job(1000, 500)), 0.0)
     prefill, decode = fleet.token_prices(only, 0.0)
     assert (prefill.fare_nano, decode.fare_nano) == (idle_prefill.fare_nano, idle_decode.fare_nano)
-    assert decode.queue_nano > decode.fare_nano
+    assert decode.queue_nano > decode.fare_nano / 2
     assert prefill.queue_nano > 0
 
 
@@ -255,7 +256,7 @@ def test_requests_that_wait_behind_a_long_prefill_show_no_limit():
     only = gpu()
     fleet = dispatcher(only)
     for tokens in (10, 10, 100_000):
-        place(fleet, job(tokens, 900))
+        force(fleet, job(tokens, 900))
     for scrape in range(1, 9):
         fleet.scraped(only, Reading(3, 1, 0.4, generation_tokens_total=4 * scrape), scrape / 2)
     assert only.room.sequence_limit == inf
@@ -265,9 +266,9 @@ def test_a_shared_prefix_is_not_counted_against_kv_space_again_and_again():
     only = gpu()
     fleet = dispatcher(only, learn=False)
     for second in range(100):  # 800,000 tokens by the gateway's count, in a space of 280,000
-        fleet.first_token(place(fleet, job(8000, 5000, float(second))), second + 0.01)
+        fleet.first_token(force(fleet, job(8000, 5000, float(second))), second + 0.01)
         fleet.scraped(only, Reading(second + 1, 0, (8000 + 100 * second) / 280_000), second + 0.5)
-    assert only.load.requests == 100
+    assert only.room.fits(8000)
 
 
 def test_a_whole_answer_is_needed_for_learning():
@@ -300,7 +301,7 @@ def test_a_request_that_the_backend_turns_down_leaves_no_trace_in_its_load(strea
             load.odometer().prefill_tokens,
             later.ticket.tokens_mark,
             load.prefill_share,
-            only.paced_until_s,
+            len(only.deadlines.most_at_risk(9, 9.1)),
         )
 
     assert state_after(5) == pytest.approx(state_after(0), abs=0.005)

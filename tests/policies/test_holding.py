@@ -14,7 +14,7 @@ from policies.replica import Replica, State
 from policies.room import Reading
 from policies.settings import POLICY_NAMES, TenantTerms
 from policies.targets import LatencyTargets
-from tests.policies.fleets import GPU, chosen, dispatcher, gpu, job, place, tariff, tpu
+from tests.policies.fleets import GPU, chosen, dispatcher, force, gpu, job, next_released, place, tariff, tpu
 
 
 def blocked(*more, **settings):
@@ -43,12 +43,6 @@ def test_tiers_go_in_order_and_then_arrival():
         job(6000, 10, at_s, tier=tier) for at_s, tier in enumerate(["flex", "default", "default", "priority"])
     ]
     assert [requests.index(each) for each in release_order(requests)] == [3, 1, 2, 0]
-
-
-def test_short_prompts_overtake_a_long_one_only_for_a_bounded_time():
-    long = job(60_000, 10)
-    order = release_order([long, *(job(100, 10, float(at_s)) for at_s in range(1, 15))])
-    assert order.index(long) == 8
 
 
 @pytest.mark.parametrize(("weight", "expected"), [(1, 10), (3, 15)])
@@ -98,21 +92,21 @@ def test_a_request_that_cannot_be_sent_blocks_none_for_another_model():
     assert [request for request, _ in fleet.release(0.0)] == [free]
 
 
-def test_a_long_prompt_that_waits_for_space_is_not_passed_for_ever():
+def test_a_long_prompt_that_waits_for_space_is_not_passed_while_it_can_be_on_time():
     only = gpu()
     fleet = dispatcher(only, learn=False)
     running = [place(fleet, job(4000, 100, float(second), tenant=f"t{second}")) for second in range(50)]
     for placement in running:
         fleet.first_token(placement, 50.0)
     fleet.scraped(only, Reading(50, 0, 200 / 280), 50.0)
-    long = job(100_000, 10, 50.0, tenant="long")
+    long = job(100_000, 10, 50.0, tenant=TenantTerms("long", LatencyTargets(30)))
     assert fleet.submit(long, 50.0) is None
-    assert fleet.submit(job(100, 10, 60.0, tenant="short"), 60.0) is None
+    assert fleet.submit(job(100, 10, 60.0, tenant=TenantTerms("short", LatencyTargets(60))), 60.0) is None
     fleet.scraped(only, Reading(50, 0, 215 / 280), 60.0)
     assert fleet.release(60.0) == []
-    for placement in running[:20]:
+    for placement in running:
         fleet.ended(placement, 60.1)
-    assert fleet.release(60.1)[0][0] is long
+    assert next_released(fleet)[1][0][0] is long
 
 
 def test_a_wait_is_bounded():
@@ -143,7 +137,7 @@ def test_flex_waits_for_spare_capacity_on_the_cheapest_backend_though_a_dearer_o
     pinned = TenantTerms("t", pinned_to=frozenset({"cheap"}))
     running = []
     for _ in range(200):
-        running.append(place(fleet, job(1000, 200, tenant=pinned)))
+        running.append(force(fleet, job(1000, 200, tenant=pinned)))
         fleet.first_token(running[-1], 0.0)
     assert fleet.submit(job(500, 100, tier="flex"), 0.0) is None
     assert fleet.release(8.0) == []
@@ -159,7 +153,7 @@ def test_a_replay_takes_spare_capacity_on_any_backend_and_otherwise_waits():
     def fill(name):
         for _ in range(200):
             live = job(1000, 200, tenant=TenantTerms("t", pinned_to=frozenset({name})))
-            fleet.first_token(place(fleet, live), 0.0)
+            fleet.first_token(force(fleet, live), 0.0)
 
     fill("cheap")
     assert place(fleet, job(50, 100, tenant=replay, tier="flex")).replica.name == "dear"
@@ -181,7 +175,7 @@ def test_a_backend_that_answers_far_sooner_than_its_profile_holds_nobody():
     assert len([place(fleet, job(2000, 64, 0.002)) for _ in range(50)]) == 50
 
 
-def test_a_paced_tenant_is_not_shut_out_by_other_gateways_traffic():
+def test_a_tenant_is_not_shut_out_by_other_gateways_traffic():
     only = gpu()
     fleet = dispatcher(only)
     chosen(fleet, job(100, 10, tenant="neighbour"))
@@ -190,7 +184,7 @@ def test_a_paced_tenant_is_not_shut_out_by_other_gateways_traffic():
         fleet.submit(job(100, 10), 0.0)
     fleet.scraped(only, Reading(250, 100, 0.99), 0.5)
     fleet.ended(blocker, 1.0)
-    assert len(fleet.release(1.0)) == 1
+    assert len(fleet.release(1.0)) == 10
 
 
 EVENTS = st.lists(
@@ -232,7 +226,7 @@ def test_every_job_comes_out_once_and_nothing_stays_counted(policy, events):
             reading = Reading(number % 9, number % 4, number / 30_000, None, number, number // 9, number * 3)
             fleet.scraped(replicas[number % 2], reading, now_s)
         elif kind == "w" and held:
-            fleet.withdraw(held.pop(number % len(held)))
+            fleet.withdraw(held.pop(number % len(held)), now_s)
         elif kind == "f" and running:
             placement = running[number % len(running)]
             if placement.job.streamed and placement.ticket.first_token_s is None:
@@ -246,8 +240,9 @@ def test_every_job_comes_out_once_and_nothing_stays_counted(policy, events):
         if running:
             fleet.ended(running.pop(), now_s)
         release()
-    assert (fleet.wake_s, fleet.queue.held_by_tenant) == (inf, {})
+    assert (fleet.wake_s, fleet.queue.held) == (inf, {})
     for replica in replicas:
+        assert not replica.deadlines._own
         load, profile = replica.load, replica.tariff.profile
         assert (load.requests, load.counted_sequences, load.decoding, load.pending_prefill_tokens) == (
             0,

@@ -70,3 +70,14 @@ def test_a_recent_map_drops_what_was_put_longest_ago():
     for key in "abac":
         recent.put(key, 0)
     assert list(recent) == ["a", "c"]
+
+
+def test_the_guess_grows_while_no_answer_comes_back_and_falls_when_some_do():
+    outputs, kind = OutputPredictor(), output_kind("t", "m", 100, None)
+    guesses = [outputs.predict(kind, 0, 0, None) for _ in range(64)]
+    assert guesses == sorted(guesses)
+    assert (guesses[0], guesses[-1]) == (256, 2048)
+    assert outputs.predict(output_kind("t", "other", 100, None), 0, 0, None) == 256
+    for tenant in "abcd":
+        outputs.observe(output_kind(tenant, "m", 100, None), 0, 10)
+    assert outputs.predict(kind, 0, 0, None) == 256

@@ -22,8 +22,10 @@ from policies.peers.report import (
     Arrivals,
     BackendNews,
     Claim,
+    DeadlineNews,
     GroupNews,
     PoolNews,
+    Prompt,
     Report,
     ScalingNews,
     TenantNews,
@@ -40,8 +42,10 @@ _NAME, _MACHINE = _CONFIG.backends[0].name, _CONFIG.backends[0].machine
 _PROFILE = msgspec.to_builtins(GPU)
 _TIMINGS = [Timing((10.0, 100.0, 20.0, 5000.0, 900.0, 1), 0.5, 0.1, 1.0)] * 2
 _LOAD = BackendNews("gpu-0", 2, 2, 1, 900, 400, 50, 500, 9.0, 2, 1, 0.1, True, 500.0, 9.0, 0.1, 1.0, 1, 9, 9)
-_LOAD.prefixes, _LOAD.timings = [[1, 2, 3]], _TIMINGS
-_TENANT = TenantNews("m", "t", 3, 1, 0.5, 0.2, 9.0, 1, 100.0, (3.0, 0.0002, 0.05))
+_LOAD.prefixes, _LOAD.timings = [[1, 2, 3, 4, 5], [1, 2, 6]], _TIMINGS
+_LOAD.prompts = [Prompt(1.0, 0, 7), Prompt(0.25, 900)]
+_LOAD.deadlines = [DeadlineNews("u", 0.5, False, 0.2, 0.05, 50.0, 9.0)]
+_TENANT = TenantNews("m", "t", 3, 1, 0.5, 0.2, 9.0)
 _CLAIM = Claim("gpu-0", "m", "t", 1, -0.5, 100, 1, 0.01)
 _WORK = (9.0, 4000.0, 800.0, 5000.0)
 _GROUP = GroupNews("m", [Arrivals((11, 9), frozenset(), 3, _WORK)], (3.0, 0.0002, 0.05), _WORK, _WORK, 3, 1)

@@ -202,7 +202,7 @@ async def test_a_pools_adapter_is_only_where_it_is_loaded_whatever_the_pool_decl
     member.replica.restore(Learned(member.replica.starting_profile, 0.0, 7))
     await load("tuned")
     assert (routable(rig, "tuned"), routable(rig)) == (["b"], ["a", "b"])
-    assert "tuned" in rig.fleet.pools.scaler.models  # so its requests count as the pool's work
+    assert "tuned" in rig.fleet.dispatcher.scaled_models  # so its requests count as the pool's work
     await load()
     assert member.replica.learner.samples == 7
     if "tuned" not in (models or ()):

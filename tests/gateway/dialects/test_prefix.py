@@ -4,6 +4,7 @@ from hypothesis import strategies as st
 
 from gateway.dialects.prefix import prompt_prefix
 from gateway.dialects.routes import CHAT, COMPLETIONS, EMBEDDINGS, MESSAGES
+from policies.conversations import Conversations
 from tests.gateway.dialects.test_request import parse
 
 TEXT = "abc " * 1000
@@ -88,3 +89,24 @@ def test_an_image_is_found_wherever_it_falls(length):
         return prefix(messages=[said([{"text": "x" * length}, image(data), {"text": TEXT}])])
 
     assert asking("B").hashes == asking("C").hashes
+
+
+def continues(first, second):
+    conversations = Conversations()
+    return conversations.resume(first, "m", 0.0) is conversations.resume(second, "m", 1.0)
+
+
+def rewritten(text, **fields):
+    return prefix(messages=[said(text * 4000)], tokens=4000, **fields)
+
+
+def test_a_cache_key_joins_turns_that_share_no_text_but_never_two_tenants():
+    first = rewritten("abc ", prompt_cache_key="k")
+    assert continues(first, rewritten("xyz ", prompt_cache_key="k"))
+    assert not continues(first, rewritten("xyz ", prompt_cache_key="other"))
+    assert not continues(first, rewritten("abc ", prompt_cache_key="k", salt="another tenant's"))
+
+
+@pytest.mark.parametrize("key", [None, "", 7, ["k"], {"k": 1}])
+def test_only_text_is_a_cache_key(key):
+    assert prefix(prompt_cache_key=key).cache_key is None

@@ -75,7 +75,7 @@ def test_the_bound_leaves_out_what_may_be_late_and_what_may_be_cached():
 
 def test_one_busy_hour_decides_though_the_whole_would_pass():
     quiet = poisson(((10, 20), (1, 2)), seconds=3600, per_s=0.15)
-    rush = poisson(PROMPTS, seconds=20, per_s=1, start_s=4000) + poisson(
+    rush = poisson(PROMPTS, seconds=20, per_s=1.5, start_s=4000) + poisson(
         ((10, 20), (1, 2)), seconds=300, per_s=0.4, start_s=4100
     )
     plan = make_plan(Problem((GPU,), today=Fleet.of([(GPU, 1)])), quiet + rush)

@@ -1,5 +1,6 @@
 """The dispatcher over simulated engines, from no profile, on generated traffic."""
 
+from collections import Counter
 from dataclasses import replace
 from random import Random
 from statistics import median
@@ -7,13 +8,14 @@ from statistics import median
 import pytest
 from msgspec import structs
 
+from loadtest.routing_bench.chats import conversations
 from loadtest.routing_bench.fleets import FLEETS, WRONG_PRIOR, scenario
-from loadtest.routing_bench.sharing import FLOODER, conversations, with_flood
 from loadtest.simulation.fleet import simulate
 from loadtest.simulation.scenario import Scenario
 from loadtest.traces import TraceRequest
 from policies.settings import POLICY_NAMES, RoutingSettings, TenantTerms
 from policies.targets import LatencyTargets
+from tests.loadtest.simulation.traffic import FLOODER, with_flood
 
 REFERENCE = FLEETS["reference"]
 
@@ -142,15 +144,14 @@ def test_two_tenants_that_flood_at_once_share_evenly_and_leave_the_others_on_tim
     ]
     outcomes = simulate(scenario(), requests).outcomes
     assert on_time([each for each in outcomes if each.request.tenant == "chat"]) >= 0.95
-    served = [
-        each.request.tenant
-        for each in outcomes
-        if each.backend and 60 < each.request.time_s + each.held_s < 120
-    ]
-    assert served.count("second") == pytest.approx(served.count(FLOODER), rel=0.2)
+    fares_nano = Counter()
+    for each in outcomes:
+        if 60 < each.request.time_s + each.held_s < 120:
+            fares_nano[each.request.tenant] += each.fare_nano
+    assert fares_nano["second"] == pytest.approx(fares_nano[FLOODER], rel=0.1)
 
 
-def test_pacing_follows_the_tenants_own_targets():
+def test_admission_follows_the_tenants_own_targets():
     slow = replace(REFERENCE[2], hardware=structs.replace(REFERENCE[2].hardware, base_s=0.05))
     terms = {name: TenantTerms(name, LatencyTargets(10, 0.0002, 0.3)) for name in ("chat", FLOODER)}
     outcomes = simulate(

@@ -5,11 +5,12 @@ from random import Random
 from statistics import median
 
 from backends.catalog.priors import REFERENCE_GPU
+from loadtest.routing_bench.chats import conversations
 from loadtest.routing_bench.fleets import scenario
-from loadtest.routing_bench.sharing import FLOODER, conversations, with_flood
 from loadtest.simulation.fleet import simulate
 from loadtest.simulation.scenario import Scenario, SimulatedBackend, SimulatedPool
 from loadtest.traces import TraceRequest
+from tests.loadtest.simulation.traffic import FLOODER, with_flood
 
 THREE = replace(scenario(), gateways=3)
 UNSHARED = replace(THREE, gateways_share=False)

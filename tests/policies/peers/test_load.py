@@ -12,7 +12,7 @@ from policies.placement import Placement
 from policies.prefix_index import Prefix
 from policies.replica import State
 from policies.room import Reading
-from tests.policies.fleets import chosen, dispatcher, gpu, job, place
+from tests.policies.fleets import chosen, dispatcher, force, gpu, job, place
 from tests.policies.peers.channel import answer, exchange, gateways, load_of, tell
 
 
@@ -89,7 +89,7 @@ def test_a_stream_counts_for_as_long_as_its_gateway_is_heard():
 def test_a_prompt_that_the_backend_refused_leaves_no_backlog_at_peers(was_reported):
     home, away = gateways()
     home.first_token(place(home, job(10, 100)), 0.05)
-    refused = place(home, job(100_000, 10, 0.1))
+    refused = force(home, job(100_000, 10, 0.1))
     if was_reported:
         tell(home, [away], 0.11)
     home.ended(refused, 0.12, never_ran=True)
@@ -116,7 +116,7 @@ def test_a_later_turn_finds_its_prefix_from_another_gateway():
         answer(home, first, number + 0.5)
         exchange([home, away], number + 0.52)
         later = place(away, job(4200, 50, number + 0.6, prefix=Prefix(blocks, ends)))
-        assert (later.replica.name, later.quote.matched_tokens) == (first.replica.name, 3072)
+        assert (later.replica.name, later.quote.match.cached_tokens) == (first.replica.name, 3072)
         answer(away, later, number + 0.9)
         exchange([home, away], number + 0.92)
 
@@ -226,8 +226,8 @@ def test_every_count_returns_to_zero_whatever_is_lost(seed):
         for load in (replica.load for replica in gateway.replicas):
             assert min(load.peer_requests, load.decoding, load.pending_prefill_tokens, load.kv_tokens) > -1e-6
     for gateway in everyone:
-        for held in list(gateway.queue.lane_of):
-            gateway.withdraw(held)
+        for held in list(gateway.queue.held):
+            gateway.withdraw(held, now_s)
     while running:
         end_one()
     exchange(everyone, now_s + 1.1)
@@ -235,6 +235,5 @@ def test_every_count_returns_to_zero_whatever_is_lost(seed):
         for load in (replica.load for replica in gateway.replicas):
             assert (load.peer_requests, load.sequences, load.kv_tokens, load.output_tokens) == (0, 0, 0, 0)
             assert (load.prefill_done_s, load.first_token_due_s) == (-inf, inf)
-        demand = gateway._demands["m"]
-        assert (demand.by_tenant, demand.total.open, demand.total.held) == ({}, 0, 0)
-        assert not gateway.queue.held_elsewhere
+        assert not any(replica.deadlines._own or replica.deadlines._of_peers for replica in gateway.replicas)
+        assert not gateway.queue.is_contended_elsewhere

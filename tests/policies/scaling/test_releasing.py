@@ -136,4 +136,4 @@ def test_a_pool_that_is_removed_gives_its_replicas_back_to_the_router():
     cloud = settled().run(2, 2)
     cloud.set_pools()
     assert not any(each.is_released for each in cloud.replicas)
-    assert (cloud.scaler.advice, cloud.dispatcher.watcher) == ({}, None)
+    assert (cloud.scaler.advice, cloud.dispatcher.listeners) == ({}, [])

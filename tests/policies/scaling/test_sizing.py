@@ -2,6 +2,7 @@ import pytest
 from msgspec.structs import replace
 
 from policies.learner import Learned
+from policies.placement import Result
 from policies.profile import Shape
 from policies.replica import State
 from policies.settings import TenantTerms
@@ -248,7 +249,7 @@ def test_lateness_that_the_model_misses_adds_replicas_unless_none_could_help(use
             placement = place(cloud.dispatcher, job(1, 1, cloud.now_s))
             cloud.dispatcher.ended(placement, cloud.now_s)
             placement.job.arrived_s, placement.job.shape = cloud.now_s - 100, used
-            cloud.scaler.answered(placement, used, True, cloud.now_s)
+            cloud.scaler.ended(placement, Result(used, True, False), cloud.now_s)
 
     assert (cloud.run(60, 8, each_tick=late_answers).counts()["gpu"] > 5) is grows
 

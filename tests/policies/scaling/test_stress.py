@@ -96,7 +96,7 @@ def test_the_advice_keeps_its_promises(seed):
             request = some_job(random, cloud.now_s)
             if isinstance(found := dispatcher.submit(request, cloud.now_s), Placement):
                 running.append(found)
-            dispatcher.withdraw(request)
+            dispatcher.withdraw(request, request.arrived_s)
         cloud.now_s += random.choice((0, 5, 20, 61, 61, 2000))
         while running and random.random() < 0.8:
             used = random.choice((None, Shape(0, 0), Shape(50, 0, 50), Shape(4000, 800)))
