@@ -49,6 +49,16 @@ def test_it_does_not_wait_for_answers_that_have_slack():
     assert isinstance(fleet.submit(job(20_000, 10, 0.1), 0.1), Placement)
 
 
+def test_a_tenant_over_its_share_may_do_less_harm_to_others():
+    def is_sent(spent_nano):
+        fleet, _ = with_answers_under_way(1)
+        fleet.queue.is_contended_elsewhere = True
+        fleet.queue.charge("flood", spent_nano, 0.1)
+        return fleet.submit(job(20_000, 10, 0.1, "flood"), 0.1) is not None
+
+    assert (is_sent(0), is_sent(10**9)) == (True, False)
+
+
 @pytest.mark.parametrize("is_resent", [False, True])
 def test_interactive_work_never_waits_for_the_sake_of_flex_answers(is_resent):
     fleet, _ = with_answers_under_way(8, TenantTerms("batch"), tier="flex")
