@@ -67,7 +67,7 @@ bench: .venv/installed
 	-$(MAKE) --silent --keep-going .venv-bench/installed .venv-bench-litellm/installed
 	$(BIN)/python -m loadtest.bench $(if $(PARTS),--parts $(PARTS))
 
-# docs/routing.md says what goes in TRACES. PARTS picks some of the tables.
+# docs/routing-results.md says what goes in TRACES. PARTS picks some of the tables.
 TRACES ?= ../shared/data/traces
 bench-routing: .venv/installed
 	$(BIN)/python -m loadtest.routing_bench --traces $(TRACES) $(if $(PARTS),--parts $(PARTS))

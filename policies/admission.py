@@ -8,7 +8,7 @@ What it may do starts at a small share of its own value, and grows as its own de
 - Late and `flex` work must also leave some slack for arrivals. Late work may do more the longer it is first
   in line, so it is served in the end.
 - Harm to a tenant that is owed its share counts ten times, so lateness falls on those that are over theirs.
-- An idle backend has nothing to harm, so holding never idles one.
+- An idle backend has no answer to harm, so only its cache can keep a request from it.
 
 Of the backends where it may go, it takes the one with the lowest score. It is sent only when little prefill
 is ahead of it there. Waiting here, unlike in vLLM, lets it be scored again and lets others go before it.
@@ -95,7 +95,7 @@ class CostPolicy:
         candidates = without_warming(offer.candidates, offer.passed_over, now_s)
         quotes = pool.scorer.ranked(job, candidates, request.worth_s, offer.home, now_s)
         if job.tier == "flex" and job.tenant.flex_on_cheapest:
-            quotes = _cheapest(job, quotes)
+            quotes = _cheapest(quotes)
         best, slack_s = quotes[0], request.first_token_due_s - now_s
         is_spare = request.is_spare or (best.start_s > slack_s and all(q.start_s > slack_s for q in quotes))
         limit, headroom_s, until_s = self._leeway(offer, best, is_spare, now_s)
@@ -257,6 +257,6 @@ def _reachable_token_s(request: Request, replica: Replica) -> float:
     return max(request.targets.per_token_s, _REACHABLE_BASE_STEPS * replica.tariff.profile.base_s)
 
 
-def _cheapest(job: Job, quotes: list[Quote]) -> list[Quote]:
+def _cheapest(quotes: list[Quote]) -> list[Quote]:
     dearest_nano = min(quote.fare_nano for quote in quotes) * _FLEX_FARE_MARGIN
     return [quote for quote in quotes if quote.fare_nano <= dearest_nano]
