@@ -51,6 +51,7 @@ _LATE_PATIENCE = 20  # the time first in line, after which a late request may do
 _DETOUR_SHARE_OF_WORK = 0.15
 _DETOUR_SHARE_OF_WAIT = 0.25
 _LOOKS_PER_ALLOWANCE = 30
+_SHORTEST_LOOK_S = 0.02
 _STEADY_PREFILL_SHARE = 0.35  # more than this is a burst that will pass
 _REACHABLE_BASE_STEPS = 2.5  # a target that is out of the hardware's reach must not keep its batches small
 _FLEX_FILL = 0.8  # of the per-token target, the KV space and the sequences
@@ -80,6 +81,7 @@ class Wait(Struct, gc=False):
     reserves: bool = False  # whether the requests behind it must leave that backend to it
     yields_to: list[Replica] = []  # that it would try, were they not reserved
     is_late: bool = False  # it has turned out that it cannot be on time
+    is_wasted: bool = False  # its caller is about to leave
 
 
 class Policy(Protocol):
@@ -114,9 +116,10 @@ class CostPolicy:
             if replica in offer.reserved:
                 wait.yields_to.append(replica)
                 continue
-            if (harm := _eviction_harm(quote)) > limit or (
-                is_spare and self._would_be_wasted(job, quote, now_s)
-            ):
+            if (harm := _eviction_harm(quote)) > limit:
+                continue
+            if is_spare and self._would_be_wasted(job, quote, now_s):
+                wait.is_wasted = True
                 continue
             if wait.replica is None:
                 # Turns that fit may pass one that waits for KV space, as they have nowhere else to go.
@@ -131,7 +134,7 @@ class CostPolicy:
                 harm += _own_harm(request, quote, is_spare, is_over_share, now_s)
                 # Other gateways may each be spending the same slack at this moment.
                 delay_s = quote.delay_s + headroom_s + offer.rival_gateways * min(quote.delay_s, backlog_s)
-                weigh = partial(self._weigh, job.tenant.name, is_spare)
+                weigh = partial(self._weigh, job, is_spare)
                 if harm + replica.deadlines.harm(delay_s, weigh, limit - harm, now_s) > limit:
                     continue
             if quote is not best:
@@ -148,7 +151,8 @@ class CostPolicy:
         """The harm that a request may do now, the slack that it must leave, and when to ask again."""
         request, first_token_s = offer.request, offer.settings.targets.first_token_s
         value, in_line_s = value_of(request.worth_s), now_s - request.offered_s
-        until_s = now_s + min((request.first_token_due_s - request.job.arrived_s) / _LOOKS_PER_ALLOWANCE, 1.0)
+        look_s = request.allowance_s / _LOOKS_PER_ALLOWANCE
+        until_s = now_s + min(max(look_s, _SHORTEST_LOOK_S), 1.0)
         if is_spare:
             urgency = 0.0 if request.job.tier == "flex" else in_line_s / (_LATE_PATIENCE * first_token_s)
             return value * (_SPARE_HARM + urgency), _HEADROOM * first_token_s * max(1 - urgency, 0.0), until_s
@@ -159,9 +163,10 @@ class CostPolicy:
         pile = self._queue.late_requests / (_PILE_OF_LATE_REQUESTS * len(offer.candidates))
         return value * (_FIRST_HARM + _LAST_HARM * urgency / (1 + pile)), 0.0, until_s
 
-    def _weigh(self, tenant: str, is_spare: bool, victim: Deadline) -> float:
+    def _weigh(self, job: Job, is_spare: bool, victim: Deadline) -> float:
+        tenant = job.tenant.name
         if victim.is_spare:
-            return 1.0 if is_spare else 0.0
+            return 1.0 if is_spare and (job.tier == "flex" or not victim.is_flex) else 0.0
         if victim.tenant == tenant:
             return 1.0
         if self._queue.is_owed(victim.tenant, tenant):
@@ -183,7 +188,7 @@ def deadline_for(request: Request, quote: Quote, now_s: float) -> Deadline:
     )
     if is_spare := request.is_spare or now_s + quote.start_s > due_s:
         # It has no deadline to meet. It is given one, or its like would slow the batch without limit.
-        due_s = now_s + quote.first_token_s + _fresh_slack_s(request)
+        due_s = now_s + quote.first_token_s + request.allowance_s
         per_token_s = _reachable_token_s(request, replica)
     prefill_steps = replica.load.pending_prefill_tokens / tariff.profile.chunk_tokens
     decode_s = tariff.profile.decode_work_s(job.shape, tariff.per_token_target_s)
@@ -197,6 +202,7 @@ def deadline_for(request: Request, quote: Quote, now_s: float) -> Deadline:
         replica.deadlines.steps + prefill_steps,
         answer_tokens,
         decode_s / (answer_tokens or inf) * tariff.rent_nano_per_hour / 3600 / job.tenant.weight,
+        is_flex=job.tier == "flex",
     )
 
 
@@ -220,7 +226,7 @@ def _own_harm(request: Request, quote: Quote, is_spare: bool, is_over_share: boo
     if request.job.tier == "flex":
         allowed_s *= _FLEX_FILL
     elif is_spare:
-        allowed_s += _fresh_slack_s(request) / answer_tokens
+        allowed_s += request.allowance_s / 2 / answer_tokens
     else:
         allowed_s += max(request.first_token_due_s - now_s - quote.start_s, 0.0) / answer_tokens
     excess = token_s / (1 - min(load.prefill_share, _STEADY_PREFILL_SHARE)) / allowed_s - 1
@@ -247,10 +253,6 @@ def _leaves_room(job: Job, quote: Quote, is_over_share: bool) -> bool:
         load.sequences < _FLEX_FILL * load.max_sequences
         and load.kv_tokens + added_tokens < _FLEX_FILL * room.kv_limit_tokens
     )
-
-
-def _fresh_slack_s(request: Request) -> float:
-    return (request.first_token_due_s - request.job.arrived_s) / 2
 
 
 def _reachable_token_s(request: Request, replica: Replica) -> float:

@@ -1,8 +1,9 @@
 """The conversations that a fleet serves, and the cache that they will want again.
 
-A turn continues a conversation if it repeats nearly all of that conversation's last prompt, or else has its
-`prompt_cache_key`. Between turns a conversation is paused. The chance that it returns soon is learned by
-how long it has been idle. First turns are counted apart, since most prompts are never continued.
+A turn continues a conversation if it repeats nearly all of that conversation's last prompt. A new one starts
+where the last with its `prompt_cache_key` ran. Between turns a conversation is paused. The chance that it
+returns soon is learned by how long it has been idle. First turns are counted apart, since most prompts are
+never continued.
 
 A backend's working set is the conversations in its cache, each weighted by that chance.
 """
@@ -39,6 +40,7 @@ class Conversation(Struct, eq=False, gc=False):
     home: Replica | None = None  # where its last turn went
     has_returned: bool = False
     paused_s: float = inf  # infinite while a turn is held or running
+    resumed_s: float = 0.0
 
 
 class _ReturnRate:
@@ -76,9 +78,7 @@ class Conversations:
 
     def find(self, prefix: Prefix) -> Conversation | None:
         block = next(filter(self._by_block.__contains__, reversed(prefix.hashes)), None)
-        if block is not None:
-            return self._by_block[block]
-        return None if prefix.cache_key is None else self._by_cache_key.get(prefix.cache_key)
+        return None if block is None else self._by_block[block]
 
     def resume(self, prefix: Prefix, model: str, now_s: float) -> Conversation | None:
         """The conversation of a turn that has arrived, which may be a new one. None if it is too short."""
@@ -87,12 +87,13 @@ class Conversations:
             return None
         conversation = self.find(prefix)
         if conversation is None:
-            conversation = Conversation(model, _known_by(prefix), tokens)
+            namesake = None if prefix.cache_key is None else self._by_cache_key.get(prefix.cache_key)
+            conversation = Conversation(model, _known_by(prefix), tokens, namesake.home if namesake else None)
             self._by_block.put(conversation.block, conversation)
         elif conversation.paused_s <= now_s:
             self._rates[conversation.has_returned].returns[_bucket(now_s - conversation.paused_s)] += 1
             conversation.has_returned, conversation.paused_s = True, inf
-        conversation.tokens = tokens
+        conversation.tokens, conversation.resumed_s = tokens, now_s
         if prefix.cache_key is not None:
             self._by_cache_key.put(prefix.cache_key, conversation)
         return conversation
@@ -119,7 +120,8 @@ class Conversations:
         wanted_tokens.clear()
         for block, conversation in list(self._by_block.items()):
             idle_s = max(now_s - conversation.paused_s, 0.0)
-            if idle_s > _FORGOTTEN_AFTER_S:
+            # A peer's turn may end unheard.
+            if idle_s > _FORGOTTEN_AFTER_S or now_s - conversation.resumed_s > _MEMORY_S:
                 del self._by_block[block]
                 continue
             rate, bucket, home = self._rates[conversation.has_returned], _bucket(idle_s), conversation.home

@@ -42,6 +42,7 @@ class Deadline(Struct, eq=False, gc=False):
     charged_tokens: float = 0.0
     token_nano: float = 0.0
     has_ended: bool = False
+    is_flex: bool = False
 
 
 _Risk = tuple[float, float, Deadline]  # the least slack that it may end with, and the width of the range

@@ -176,6 +176,7 @@ class Dispatcher:
                 wake_s = now_s
             else:
                 wake_s = min(wake_s, found.until_s)
+                request.steps_aside = found.is_wasted and found.replica is None
                 self._waits[request] = found, 0 if found.replica is None else found.replica.load.endings
                 if found.reserves and found.replica is not None:
                     reserved.setdefault(found.replica, request)
@@ -318,7 +319,8 @@ class Dispatcher:
         replica, ticket, used = placement.replica, placement.ticket, result.used
         prefix, match, profile = placement.job.prefix, placement.quote.match, replica.tariff.profile
         if result.never_ran or (used is None and not ticket.decoding):
-            replica.cache.drop(prefix)
+            if prefix is not None:
+                replica.cache.drop(prefix, match.cached_tokens, profile)
             return
         shape = used or ticket.shape
         result.left_tokens = shape.input_tokens + shape.output_tokens

@@ -7,7 +7,7 @@ depth is the tokens that were used after it, and it is cached while its depth is
 The index remembers more than fits. A hit that is deeper than the KV space reveals an offload tier.
 """
 
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
 
@@ -44,6 +44,7 @@ class Match(Struct, frozen=True, gc=False):
     known_tokens: int = 0  # the start that the backend has seen, evicted or not
     depth_tokens: float = 0.0  # of the last block that it has seen
     running_tokens: int = 0  # the start that running requests hold, and so takes no more space
+    holders: int = 0  # about how many of them do
 
 
 NO_MATCH = Match()
@@ -53,6 +54,7 @@ class PrefixIndex:
     def __init__(self) -> None:
         self.trust = 1.0  # the share of predicted hits that the backend confirms
         self.entry_of: dict[int, int] = {}  # by block
+        self._holders: dict[int, int] = {}  # how many running requests hold each marked block
         self._first_entry = 0
         self._entry_tokens: list[int] = []  # what each entry still owns, oldest first
         self._added_tokens = 0  # since the oldest entries were last dropped
@@ -66,11 +68,12 @@ class PrefixIndex:
 
     def match(self, prefix: Prefix, profile: Profile, running_tokens: float) -> Match:
         size_tokens = self.size_tokens(profile)
-        cached_tokens = known_tokens = shared_tokens = 0
+        cached_tokens = known_tokens = shared_tokens = holders = 0
         depth_tokens = 0.0
-        for entry, tokens in self._runs(prefix):
+        for entry, tokens, blocks in self._runs(prefix):
             if entry == _RUNNING:
                 shared_tokens += tokens
+                holders = self._holders.get(prefix.hashes[(1 << blocks.bit_length() - 1) - 1], 0)
             else:
                 depth_tokens = (
                     running_tokens + sum(self._entry_tokens[entry - self._first_entry + 1 :]) + tokens
@@ -78,7 +81,7 @@ class PrefixIndex:
             if cached_tokens == known_tokens:
                 cached_tokens += int(max(min(tokens + size_tokens - depth_tokens, tokens), 0))
             known_tokens += tokens
-        return Match(cached_tokens, known_tokens, depth_tokens, shared_tokens)
+        return Match(cached_tokens, known_tokens, depth_tokens, shared_tokens, holders)
 
     def has(self, block: int, profile: Profile, running_tokens: float) -> bool:
         """Whether any of the prompt that last used this block should still be cached."""
@@ -91,15 +94,22 @@ class PrefixIndex:
 
     def hold(self, prefix: Prefix, profile: Profile) -> None:
         """A running request's blocks cannot be evicted."""
+        for block in _marks(prefix):
+            self._holders[block] = self._holders.get(block, 0) + 1
         self._take_over(prefix, _RUNNING, profile)
 
-    def drop(self, prefix: Prefix | None) -> None:
-        """For a request that ended before its prompt was computed."""
-        for block in prefix.hashes if prefix else ():
+    def drop(self, prefix: Prefix, cached_tokens: int, profile: Profile) -> None:
+        """For a request that ended before its prompt was computed. What it found cached still is."""
+        self.release(prefix, cached_tokens, profile)
+        cached_blocks = bisect_right(range(1, len(prefix.hashes) + 1), cached_tokens, key=prefix.tokens_in)
+        for block in prefix.hashes[cached_blocks:]:
             self.entry_of.pop(block, None)
 
     def release(self, prefix: Prefix | None, tokens: int, profile: Profile) -> None:
         """`tokens` is all that the request leaves in the cache, whether or not it has a prefix."""
+        for block in _marks(prefix) if prefix else ():
+            if (holders := self._holders.pop(block, 0)) > 1:
+                self._holders[block] = holders - 1
         self._entry_tokens.append(tokens)
         self._added_tokens += tokens
         self._take_over(prefix, self._first_entry + len(self._entry_tokens) - 1, profile)
@@ -128,21 +138,21 @@ class PrefixIndex:
 
     def forget(self) -> None:
         """The backend has restarted."""
-        self.entry_of, self._entry_tokens = {}, []
+        self.entry_of, self._holders, self._entry_tokens = {}, {}, []
 
-    def _runs(self, prefix: Prefix) -> Iterator[tuple[int, int]]:
-        """The known start of the prompt, as runs of blocks: each one's entry, and its tokens."""
+    def _runs(self, prefix: Prefix) -> Iterator[tuple[int, int, int]]:
+        """The known start of the prompt, as runs of blocks: each one's entry, its tokens and its end."""
         hashes, entry_of = prefix.hashes, self.entry_of.get
         blocks = tokens = 0
         while blocks < len(hashes) and (entry := entry_of(hashes[blocks])) is not None:
             blocks = bisect_left(hashes, True, blocks + 1, key=lambda block: entry_of(block) != entry)
             start_tokens, tokens = tokens, prefix.tokens_in(blocks)
-            yield entry, tokens - start_tokens
+            yield entry, tokens - start_tokens, blocks
 
     def _take_over(self, prefix: Prefix | None, new_entry: int, profile: Profile) -> None:
         entry_tokens = self._entry_tokens
         if prefix is not None:
-            for entry, tokens in self._runs(prefix):
+            for entry, tokens, _ in self._runs(prefix):
                 if entry != _RUNNING:
                     position = entry - self._first_entry
                     entry_tokens[position] = max(entry_tokens[position] - tokens, 0)
@@ -163,3 +173,12 @@ class PrefixIndex:
         if len(self.entry_of) > MAX_BLOCKS * 3 // 4:
             # Running requests hold that many, or peers' endings were lost. A real ending enters them again.
             self.entry_of = {block: entry for block, entry in self.entry_of.items() if entry != _RUNNING}
+        self._holders = {
+            block: n for block, n in self._holders.items() if self.entry_of.get(block) == _RUNNING
+        }
+
+
+def _marks(prefix: Prefix) -> list[int]:
+    """Blocks 1, 2, 4, 8 and so on. Counting every block's holders would be slow."""
+    hashes = prefix.hashes
+    return [hashes[(1 << power) - 1] for power in range(len(hashes).bit_length())]

@@ -1,7 +1,7 @@
 """The order in which held requests are offered a place.
 
 1. By tier. Halfway to the longest wait, a `default` request no longer yields to `priority` ones.
-2. Those that can still be on time go before those that cannot.
+2. Those that can still be on time go before those that cannot, unless one has long been first in line.
 3. By tenants' weighted shares of fares. A tenant that uses less than its share keeps a little credit, so its
    bursts pass a flood. Idleness earns no more than that, and use of an uncontended fleet is no debt.
 4. By deadline. While a tenant's requests are missing theirs, or its callers are leaving, its newest
@@ -31,6 +31,7 @@ _MAX_TENANTS = 100_000
 # A few requests of a lane are offered at once, so that each backend can take the one that suits it.
 _OFFERED_PER_LANE = 8
 _OWED_SHARE_OF_CREDIT = 0.05
+_STARVED_SHARE_OF_WAIT = 0.2
 _MEMORY_S = 60.0  # of a caller that left, and of a tenant that was owed
 _TIMEOUT_TOLERANCE = 0.05
 
@@ -47,6 +48,12 @@ class Request(Struct, eq=False):
     offered_s: float = inf  # when it first had a turn
     lane: Hashable = None
     number: int = 0
+    steps_aside: bool = False  # it waits for no backend, so the next may be offered one
+
+    @property
+    def allowance_s(self) -> float:
+        """For its first token."""
+        return self.first_token_due_s - self.job.arrived_s
 
     @property
     def tier_rank(self) -> int:
@@ -103,6 +110,8 @@ class HoldQueue:
         self._next_number = count().__next__
         self._virtual_nano = 0.0
         self._most_owed, self._most_owed_s = "", -inf
+        self._starved: Request | None = None
+        self._starved_s = -inf  # when it was chosen
 
     def push(self, request: Request) -> None:
         job, request.number = request.job, self._next_number()
@@ -121,6 +130,8 @@ class HoldQueue:
     def remove(self, request: Request) -> None:
         share = self._waiting[request.job.tenant.name]
         del self.held[request.job]
+        if request is self._starved:
+            self._starved = None
         self._leave(share, request)
         self._count(share, -1)
         if not share.held:
@@ -189,6 +200,8 @@ class HoldQueue:
                 spent_nano, front = found
                 is_promoted = front.job.tier == "default" and front.job.arrived_s < promoted_before_s
                 rank = (0, False) if is_promoted else key[:2]
+                if key.is_late and self._is_starved(front, max_wait_s * _STARVED_SHARE_OF_WAIT, now_s):
+                    rank, spent_nano = (rank[0], False), -inf
                 heappush(fronts, (*rank, spent_nano, front.first_token_due_s, front.number, front))
 
         for key in passed:
@@ -208,7 +221,7 @@ class HoldQueue:
 
     def _front(self, key: _LaneKey, passed: list[Request], now_s: float) -> tuple[float, Request] | None:
         """A lane's first request that has not been passed over, and what its tenant has spent."""
-        if len(passed) >= (1 if key.is_late else _OFFERED_PER_LANE):
+        if len(passed) >= _OFFERED_PER_LANE or (key.is_late and passed and not passed[-1].steps_aside):
             return None
         for spent_nano, _, share in self._lanes.get(key, ()):
             is_newest_first = now_s < (share.left_s + _MEMORY_S if key.is_late else share.missed_until_s)
@@ -217,6 +230,17 @@ class HoldQueue:
                 if request not in passed:
                     return spent_nano, request
         return None
+
+    def _is_starved(self, request: Request, starved_s: float, now_s: float) -> bool:
+        """One late request at a time goes ahead, so that a long prompt gets the space that it waits for."""
+        if request is self._starved:
+            return True
+        if now_s - request.offered_s < starved_s or now_s - self._starved_s < starved_s:
+            return False
+        if request.job.tier == "flex" or self.is_over_share(request.job.tenant.name):
+            return False
+        self._starved, self._starved_s = request, now_s
+        return True
 
     def _is_held(self, request: Request) -> bool:
         return self.held.get(request.job) is request

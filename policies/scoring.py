@@ -66,7 +66,7 @@ class TokenPrice(Struct, frozen=True):
 
 
 Choice = tuple[Quote, Quote | None]  # a backend, and the runner-up
-_score_nano = attrgetter("score_nano")
+_score_nano, _match, _holders = attrgetter("score_nano"), attrgetter("match"), attrgetter("holders")
 
 
 class Scorer:
@@ -165,6 +165,8 @@ class Scorer:
                     used <= 1.0,
                 )
             )
+        if prefix is not None and len(quotes) > 1:
+            _discount_shared_prefix(quotes)
         turn = int(self._random() * len(quotes))
         return sorted(quotes[turn:] + quotes[:turn], key=_score_nano)
 
@@ -181,6 +183,22 @@ class Scorer:
             _per_million(prompt.fare_nano, prompt.queue_price_nano, REFERENCE_INPUT_TOKENS),
             _per_million(whole.fare_nano - prompt.fare_nano, answer_queue_nano, REFERENCE_OUTPUT_TOKENS),
         )
+
+
+def _discount_shared_prefix(quotes: list[Quote]) -> None:
+    """A prefix that many requests use is computed once for all of them, so each bears only its share.
+
+    Without this, a long system prompt would keep every request on the first backend that had it.
+    """
+    popular = max(map(_match, quotes), key=_holders)
+    if popular.holders < 2:
+        return
+    for quote in quotes:
+        if quote.match.cached_tokens < popular.running_tokens:
+            tariff = quote.replica.tariff
+            missing = Shape(popular.running_tokens, 0, quote.match.cached_tokens)
+            others_s = tariff.profile.prefill_work_s(missing) * (1 - 1 / popular.holders)
+            quote.score_nano -= others_s * tariff.rent_nano_per_hour / 3600
 
 
 def per_token_quote(job: Job, replica: Replica) -> Quote:

@@ -107,7 +107,8 @@ def random_case(seed: int, traces: Path | None, requests: int = _REQUESTS, most_
     user_count = round(user_load * sum(guess_users(each.hardware, sessions, 0.05) for each in backends))
     per_s += user_count / fmean(turn.think_s + 10 for session in sessions for turn in session.turns)
     least_s, most_s = _DURATION_RANGE_S
-    duration_s = min(max(requests / (per_s or 1), least_s * (4 if user_load else 1)), most_s)
+    least_s *= (4 if user_load else 1) * requests / _REQUESTS
+    duration_s = min(max(requests / (per_s or 1), least_s), most_s)
     arrivals = [
         each
         for name, source in sources.items()

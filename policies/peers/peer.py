@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Mapping, Sequence
+from itertools import chain, repeat
 from math import inf
 
 from policies.conversations import Conversations
@@ -9,12 +10,13 @@ from policies.deadlines import Deadline
 from policies.learner import Work
 from policies.load import Counts, Ticket
 from policies.peers.outbox import MAX_DEADLINES
-from policies.peers.report import BackendNews, Report, ScalingNews
+from policies.peers.report import BackendNews, Prompt, Report, ScalingNews
 from policies.prefix_index import Prefix
 from policies.replica import Replica
 
 _MAX_TICKETS = 256
 _NOTHING = Counts()
+_UNDESCRIBED = Prompt(left_tokens=1)  # the first release sends only hashes
 
 
 class Peer:
@@ -58,7 +60,7 @@ class Peer:
     def _hear_prompts(self, news: BackendNews, replica: Replica, now_s: float) -> None:
         cache, profile, other_tokens = replica.cache, replica.tariff.profile, news.released_tokens
         conversations, model = self._conversations, next(iter(replica.context_by_model), "")
-        for hashes, prompt in zip(news.prefixes, news.prompts, strict=False):
+        for hashes, prompt in zip(news.prefixes, chain(news.prompts, repeat(_UNDESCRIBED)), strict=False):
             if not hashes:
                 continue
             hashes = hashes[: len(self._block_ends)]

@@ -28,9 +28,10 @@ def test_a_conversation_is_known_at_every_gateway():
     home, away = gateways(fleet=lambda: [gpu(name) for name in "abcd"])
     answer(home, first := place(home, turn(1, 10, 0.0, cache_key=7)), 0.5)
     tell(home, [away], 0.6)
-    for later in (turn(1, 12, 1.0), turn(2, 12, 1.0, cache_key=7)):
-        conversation = away.conversations.find(later.prefix)
-        assert (conversation.home.name, conversation.paused_s) == (first.replica.name, 0.6)
+    conversation = away.conversations.find(turn(1, 12, 1.0).prefix)
+    assert (conversation.home.name, conversation.paused_s) == (first.replica.name, 0.6)
+    namesake = away.conversations.resume(turn(2, 12, 1.0, cache_key=7).prefix, "m", 1.0)
+    assert namesake.home is conversation.home
 
 
 @pytest.mark.parametrize("ending", ["answered", "cancelled in prefill", "its gateway dies"])
