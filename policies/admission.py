@@ -25,6 +25,7 @@ from policies.conversations import USABLE_CACHE_SHARE
 from policies.deadlines import Deadline, value_of
 from policies.filters import Candidates, PassedOver
 from policies.job import Job
+from policies.load import Load
 from policies.placement import Refusal
 from policies.pool import Pool
 from policies.queue import HoldQueue, Request
@@ -84,6 +85,14 @@ class Wait(Struct, gc=False):
     is_wasted: bool = False  # its caller is about to leave
 
 
+class _Leeway(Struct, gc=False):
+    harm: float  # that a request may do now
+    headroom_s: float  # the slack that it must leave
+    until_s: float  # when to ask again
+    is_spare: bool
+    is_over_share: bool
+
+
 class Policy(Protocol):
     def choose(self, offer: Offer, now_s: float) -> Choice | Wait | Refusal: ...
 
@@ -98,70 +107,69 @@ class CostPolicy:
         quotes = pool.scorer.ranked(job, candidates, request.worth_s, offer.home, now_s)
         if job.tier == "flex" and job.tenant.flex_on_cheapest:
             quotes = _cheapest(quotes)
-        best, slack_s = quotes[0], request.first_token_due_s - now_s
-        is_spare = request.is_spare or (best.start_s > slack_s and all(q.start_s > slack_s for q in quotes))
-        limit, headroom_s, until_s = self._leeway(offer, best, is_spare, now_s)
-        detour_s = (best.work_s + best.evicted_s) * (1 + _DETOUR_SHARE_OF_WORK)
-        detour_s += (now_s - job.arrived_s) * _DETOUR_SHARE_OF_WAIT
-        backlog_s = _BACKLOG * offer.settings.targets.first_token_s
-        is_over_share = self._queue.is_over_share(job.tenant.name)
-        wait = Wait(until_s, is_late=is_spare and not request.is_spare)
+        best, leeway = quotes[0], self._leeway(offer, quotes, now_s)
+        wait = Wait(leeway.until_s, is_late=leeway.is_spare and not request.is_spare)
         for quote in quotes:
-            replica, load = quote.replica, quote.replica.load
-            is_free = not load.sequences and quote.cached_tokens >= best.cached_tokens
-            if quote.work_s + quote.evicted_s > detour_s and not is_free:
-                continue
-            if best.on_time and not (quote.on_time or is_spare):
+            replica = quote.replica
+            if quote is not best and not _may_replace(best, quote, leeway, now_s - job.arrived_s):
                 continue
             if replica in offer.reserved:
                 wait.yields_to.append(replica)
+            elif (eviction_harm := _eviction_harm(quote)) > leeway.harm:
                 continue
-            if (harm := _eviction_harm(quote)) > limit:
-                continue
-            if is_spare and self._would_be_wasted(job, quote, now_s):
+            elif leeway.is_spare and self._would_be_wasted(job, quote, now_s):
                 wait.is_wasted = True
-                continue
-            if wait.replica is None:
-                # Turns that fit may pass one that waits for KV space, as they have nowhere else to go.
-                wait.replica, wait.reserves = replica, quote.has_room or offer.home is None
-            if not (quote.has_room and _leaves_room(job, quote, is_over_share)):
-                continue
-            # A backend that answers far sooner than its profile says has only an imaginary load.
-            if not replica.outruns_profile and (load.counted_sequences or job.tier == "flex"):
-                if load.prefill_done_s - backlog_s > now_s:
-                    wait.until_s = min(wait.until_s, load.prefill_done_s - backlog_s)
-                    continue
-                harm += _own_harm(request, quote, is_spare, is_over_share, now_s)
-                # Other gateways may each be spending the same slack at this moment.
-                delay_s = quote.delay_s + headroom_s + offer.rival_gateways * min(quote.delay_s, backlog_s)
-                weigh = partial(self._weigh, job, is_spare)
-                if harm + replica.deadlines.harm(delay_s, weigh, limit - harm, now_s) > limit:
-                    continue
-            if quote is not best:
+            elif (opens_s := self._opens_s(offer, quote, leeway, eviction_harm, now_s)) > now_s:
+                wait.until_s = min(wait.until_s, opens_s)
+                if wait.replica is None:
+                    # Turns that fit may pass one that waits for KV space, as they have nowhere else to go.
+                    wait.replica, wait.reserves = replica, quote.has_room or offer.home is None
+            elif quote is not best:
                 why = KEPT_FOR_ANOTHER if best.replica in offer.reserved else WOULD_DO_HARM
                 offer.passed_over.append((best.replica.name, why))
                 return quote, best
-            choice = best, quotes[1] if len(quotes) > 1 else None
-            if pool.placements >= pool.next_sample_at and offer.settings.learn:
-                return sample_instead(job, pool, candidates, choice, offer.passed_over, now_s)
-            return choice
+            else:
+                choice = best, quotes[1] if len(quotes) > 1 else None
+                if pool.placements >= pool.next_sample_at and offer.settings.learn:
+                    return sample_instead(job, pool, candidates, choice, offer.passed_over, now_s)
+                return choice
         return wait
 
-    def _leeway(self, offer: Offer, best: Quote, is_spare: bool, now_s: float) -> tuple[float, float, float]:
-        """The harm that a request may do now, the slack that it must leave, and when to ask again."""
-        request, first_token_s = offer.request, offer.settings.targets.first_token_s
+    def _leeway(self, offer: Offer, quotes: list[Quote], now_s: float) -> _Leeway:
+        request, job, first_token_s = offer.request, offer.request.job, offer.settings.targets.first_token_s
         value, in_line_s = value_of(request.worth_s), now_s - request.offered_s
-        look_s = request.allowance_s / _LOOKS_PER_ALLOWANCE
-        until_s = now_s + min(max(look_s, _SHORTEST_LOOK_S), 1.0)
-        if is_spare:
-            urgency = 0.0 if request.job.tier == "flex" else in_line_s / (_LATE_PATIENCE * first_token_s)
-            return value * (_SPARE_HARM + urgency), _HEADROOM * first_token_s * max(1 - urgency, 0.0), until_s
-        slack_s = _USABLE_SLACK * (request.first_token_due_s - best.start_s - request.offered_s)
+        until_s = now_s + min(max(request.allowance_s / _LOOKS_PER_ALLOWANCE, _SHORTEST_LOOK_S), 1.0)
+        is_over_share, left_s = self._queue.is_over_share(job.tenant.name), request.first_token_due_s - now_s
+        if request.is_spare or (quotes[0].start_s > left_s and all(q.start_s > left_s for q in quotes)):
+            urgency = 0.0 if job.tier == "flex" else in_line_s / (_LATE_PATIENCE * first_token_s)
+            headroom_s = _HEADROOM * first_token_s * max(1 - urgency, 0.0)
+            return _Leeway(value * (_SPARE_HARM + urgency), headroom_s, until_s, True, is_over_share)
+        slack_s = _USABLE_SLACK * (request.first_token_due_s - quotes[0].start_s - request.offered_s)
         urgency = 1.0
         if in_line_s < slack_s:
             urgency, until_s = in_line_s / slack_s, min(until_s, request.offered_s + slack_s)
         pile = self._queue.late_requests / (_PILE_OF_LATE_REQUESTS * len(offer.candidates))
-        return value * (_FIRST_HARM + _LAST_HARM * urgency / (1 + pile)), 0.0, until_s
+        return _Leeway(
+            value * (_FIRST_HARM + _LAST_HARM * urgency / (1 + pile)), 0.0, until_s, False, is_over_share
+        )
+
+    def _opens_s(self, offer: Offer, quote: Quote, leeway: _Leeway, harm: float, now_s: float) -> float:
+        """When the backend can take the request. Infinite if that depends on how its answers go."""
+        job, replica, load = offer.request.job, quote.replica, quote.replica.load
+        if not (quote.has_room and _leaves_room(job, quote, leeway)):
+            return inf
+        # A backend that answers far sooner than its profile says has only an imaginary load.
+        if replica.outruns_profile or not (load.counted_sequences or job.tier == "flex"):
+            return now_s
+        backlog_s = _BACKLOG * offer.settings.targets.first_token_s
+        if load.prefill_done_s - backlog_s > now_s:
+            return load.prefill_done_s - backlog_s
+        harm += _own_harm(offer.request, quote, leeway, now_s)
+        # Other gateways may each be spending the same slack at this moment.
+        delay_s = quote.delay_s + leeway.headroom_s + offer.rival_gateways * min(quote.delay_s, backlog_s)
+        weigh = partial(self._weigh, job, leeway.is_spare)
+        harm += replica.deadlines.harm(delay_s, weigh, leeway.harm - harm, now_s)
+        return inf if harm > leeway.harm else now_s
 
     def _weigh(self, job: Job, is_spare: bool, victim: Deadline) -> float:
         tenant = job.tenant.name
@@ -215,17 +223,29 @@ def is_falling_behind(request: Request, quote: Quote) -> bool:
     return token_s > _reachable_token_s(request, quote.replica)
 
 
-def _own_harm(request: Request, quote: Quote, is_spare: bool, is_over_share: bool, now_s: float) -> float:
+def _may_replace(best: Quote, other: Quote, leeway: _Leeway, waited_s: float) -> bool:
+    """Whether a request would rather go to another backend now than wait for its best."""
+    if best.on_time and not (other.on_time or leeway.is_spare):
+        return False
+    if not other.replica.load.sequences and other.cached_tokens >= best.cached_tokens:
+        return True
+    most_s = (best.work_s + best.evicted_s) * (1 + _DETOUR_SHARE_OF_WORK) + waited_s * _DETOUR_SHARE_OF_WAIT
+    return other.work_s + other.evicted_s <= most_s
+
+
+def _own_harm(request: Request, quote: Quote, leeway: _Leeway, now_s: float) -> float:
     """All of the request's value if its answer would take a tenth longer than it may."""
     load, answer_tokens = quote.replica.load, request.job.shape.answer_tokens
     if not (answer_tokens and load.sequences):
         return 0.0
     token_s, allowed_s = quote.token_s, _reachable_token_s(request, quote.replica)
-    if is_over_share or request.job.tier == "flex":
-        token_s += load.profile.per_kv_token_s * max(load.tokens_to_come - load.growth_tokens, 0.0)
+    if leeway.is_over_share or request.job.tier == "flex":
+        token_s += load.profile.per_kv_token_s * max(
+            _tokens_to_come(request.job, load) - load.growth_tokens, 0.0
+        )
     if request.job.tier == "flex":
         allowed_s *= _FLEX_FILL
-    elif is_spare:
+    elif leeway.is_spare:
         allowed_s += request.allowance_s / 2 / answer_tokens
     else:
         allowed_s += max(request.first_token_due_s - now_s - quote.start_s, 0.0) / answer_tokens
@@ -243,16 +263,22 @@ def _eviction_harm(quote: Quote) -> float:
     return kept.value * min(max(new_tokens - max(free_tokens, 0.0), 0.0) / kept.tokens, 1.0)
 
 
-def _leaves_room(job: Job, quote: Quote, is_over_share: bool) -> bool:
+def _leaves_room(job: Job, quote: Quote, leeway: _Leeway) -> bool:
     """A running answer cannot be put aside. So `flex` work and floods allow for all that is still to come."""
     load, room = quote.replica.load, quote.replica.room
-    added_tokens = job.shape.input_tokens - quote.match.running_tokens + load.tokens_to_come
+    added_tokens = job.shape.input_tokens - quote.match.running_tokens + _tokens_to_come(job, load)
     if job.tier != "flex":
-        return not is_over_share or room.fits(added_tokens)
+        return not leeway.is_over_share or room.fits(added_tokens)
     return not load.sequences or (
         load.sequences < _FLEX_FILL * load.max_sequences
         and load.kv_tokens + added_tokens < _FLEX_FILL * room.kv_limit_tokens
     )
+
+
+def _tokens_to_come(job: Job, load: Load) -> float:
+    """Others' long answers are hardly held against a request whose own is shorter than their mean."""
+    share_of_mean = job.shape.output_tokens * load.counted_sequences / (load.output_tokens or 1)
+    return load.tokens_to_come * min(share_of_mean, 1.0) ** 3
 
 
 def _reachable_token_s(request: Request, replica: Replica) -> float:
