@@ -90,7 +90,7 @@ class _Leeway(Struct, gc=False):
     headroom_s: float  # the slack that it must leave
     until_s: float  # when to ask again
     is_spare: bool
-    is_over_share: bool
+    is_flood: bool  # its tenant is over its share while late requests pile up
 
 
 class Policy(Protocol):
@@ -139,18 +139,19 @@ class CostPolicy:
         request, job, first_token_s = offer.request, offer.request.job, offer.settings.targets.first_token_s
         value, in_line_s = value_of(request.worth_s), now_s - request.offered_s
         until_s = now_s + min(max(request.allowance_s / _LOOKS_PER_ALLOWANCE, _SHORTEST_LOOK_S), 1.0)
-        is_over_share, left_s = self._queue.is_over_share(job.tenant.name), request.first_token_due_s - now_s
+        pile = self._queue.late_requests / (_PILE_OF_LATE_REQUESTS * len(offer.candidates))
+        is_flood = pile > 1 and self._queue.is_over_share(job.tenant.name)
+        left_s = request.first_token_due_s - now_s
         if request.is_spare or (quotes[0].start_s > left_s and all(q.start_s > left_s for q in quotes)):
             urgency = 0.0 if job.tier == "flex" else in_line_s / (_LATE_PATIENCE * first_token_s)
             headroom_s = _HEADROOM * first_token_s * max(1 - urgency, 0.0)
-            return _Leeway(value * (_SPARE_HARM + urgency), headroom_s, until_s, True, is_over_share)
+            return _Leeway(value * (_SPARE_HARM + urgency), headroom_s, until_s, True, is_flood)
         slack_s = _USABLE_SLACK * (request.first_token_due_s - quotes[0].start_s - request.offered_s)
         urgency = 1.0
         if in_line_s < slack_s:
             urgency, until_s = in_line_s / slack_s, min(until_s, request.offered_s + slack_s)
-        pile = self._queue.late_requests / (_PILE_OF_LATE_REQUESTS * len(offer.candidates))
         return _Leeway(
-            value * (_FIRST_HARM + _LAST_HARM * urgency / (1 + pile)), 0.0, until_s, False, is_over_share
+            value * (_FIRST_HARM + _LAST_HARM * urgency / (1 + pile)), 0.0, until_s, False, is_flood
         )
 
     def _opens_s(self, offer: Offer, quote: Quote, leeway: _Leeway, harm: float, now_s: float) -> float:
@@ -239,7 +240,7 @@ def _own_harm(request: Request, quote: Quote, leeway: _Leeway, now_s: float) -> 
     if not (answer_tokens and load.sequences):
         return 0.0
     token_s, allowed_s = quote.token_s, _reachable_token_s(request, quote.replica)
-    if leeway.is_over_share or request.job.tier == "flex":
+    if leeway.is_flood or request.job.tier == "flex":
         token_s += load.profile.per_kv_token_s * max(
             _tokens_to_come(request.job, load) - load.growth_tokens, 0.0
         )
@@ -268,7 +269,7 @@ def _leaves_room(job: Job, quote: Quote, leeway: _Leeway) -> bool:
     load, room = quote.replica.load, quote.replica.room
     added_tokens = job.shape.input_tokens - quote.match.running_tokens + _tokens_to_come(job, load)
     if job.tier != "flex":
-        return not leeway.is_over_share or room.fits(added_tokens)
+        return not leeway.is_flood or room.fits(added_tokens)
     return not load.sequences or (
         load.sequences < _FLEX_FILL * load.max_sequences
         and load.kv_tokens + added_tokens < _FLEX_FILL * room.kv_limit_tokens

@@ -3,7 +3,8 @@
     score = fare + mean rent · (congestion + lateness + eviction)
 
 - Congestion is in proportion to the request's work there, so each kind of hardware keeps the work that it
-  is best at. It grows with the square of how full the backend is: in time a token, KV space or sequences.
+  is best at. It grows with the square of how full the backend is: in time a token, in sequences, or in
+  KV space with the tokens that are still to come.
 - Lateness grows with the fourth power of the share of its allowance that the request would use.
 - Eviction is the prefill that the backend's conversations lose, as new tokens push them out of its cache.
 
@@ -131,7 +132,7 @@ class Scorer:
             idle_fill = base_s / tariff.per_token_target_s
             fill = max(
                 step_s * slowdown / tariff.per_token_target_s,
-                load.kv_tokens / room.kv_limit_tokens,
+                (load.kv_tokens + load.tokens_to_come) / room.kv_limit_tokens,
                 load.sequences / load.max_sequences,
             )
             congestion_s = _CONGESTION_WEIGHT * work_s * (fill * fill - idle_fill * idle_fill)
