@@ -6,6 +6,7 @@ from gateway.dialects.prefix import prompt_prefix
 from gateway.dialects.routes import CHAT, COMPLETIONS, EMBEDDINGS, MESSAGES
 from policies.conversations import Conversations
 from tests.gateway.dialects.test_request import parse
+from tests.policies.fleets import gpu
 
 TEXT = "abc " * 1000
 
@@ -92,8 +93,10 @@ def test_an_image_is_found_wherever_it_falls(length):
 
 
 def continues(first, second):
-    conversations = Conversations()
-    return conversations.resume(first, "m", 0.0) is conversations.resume(second, "m", 1.0)
+    """Whether the second starts from the backend of the first."""
+    conversations, home = Conversations(), gpu()
+    conversations.place(conversations.resume(first, "m", 0.0), first, home)
+    return conversations.resume(second, "m", 1.0).home is home
 
 
 def rewritten(text, **fields):
