@@ -183,7 +183,7 @@ class CostPolicy:
         return 1 / _OWED_WEIGHT if not is_spare and self._queue.is_owed(tenant, victim.tenant) else 1.0
 
     def _would_be_wasted(self, job: Job, quote: Quote, now_s: float) -> bool:
-        token_s = quote.token_s / (1 - min(quote.replica.load.prefill_share, _STEADY_PREFILL_SHARE))
+        token_s = _with_steady_prefill_s(quote.token_s, quote.replica.load)
         return self._queue.would_leave(job, quote.first_token_s + job.shape.answer_tokens * token_s, now_s)
 
 
@@ -220,8 +220,7 @@ def is_falling_behind(request: Request, quote: Quote) -> bool:
     load = quote.replica.load
     if quote.replica.outruns_profile or load.output_tokens <= load.counted_sequences:
         return False
-    token_s = quote.token_s / (1 - min(load.prefill_share, _STEADY_PREFILL_SHARE))
-    return token_s > _reachable_token_s(request, quote.replica)
+    return _with_steady_prefill_s(quote.token_s, load) > _reachable_token_s(request, quote.replica)
 
 
 def _may_replace(best: Quote, other: Quote, leeway: _Leeway, waited_s: float) -> bool:
@@ -250,7 +249,7 @@ def _own_harm(request: Request, quote: Quote, leeway: _Leeway, now_s: float) -> 
         allowed_s += request.allowance_s / 2 / answer_tokens
     else:
         allowed_s += max(request.first_token_due_s - now_s - quote.start_s, 0.0) / answer_tokens
-    excess = token_s / (1 - min(load.prefill_share, _STEADY_PREFILL_SHARE)) / allowed_s - 1
+    excess = _with_steady_prefill_s(token_s, load) / allowed_s - 1
     return value_of(request.worth_s) * min(10 * excess, 1.0) if excess > 0 else 0.0
 
 
@@ -280,6 +279,10 @@ def _tokens_to_come(job: Job, load: Load) -> float:
     """Others' long answers are hardly held against a request whose own is shorter than their mean."""
     share_of_mean = job.shape.output_tokens * load.counted_sequences / (load.output_tokens or 1)
     return load.tokens_to_come * min(share_of_mean, 1.0) ** 3
+
+
+def _with_steady_prefill_s(step_s: float, load: Load) -> float:
+    return step_s / (1 - min(load.prefill_share, _STEADY_PREFILL_SHARE))
 
 
 def _reachable_token_s(request: Request, replica: Replica) -> float:

@@ -10,7 +10,7 @@ Nobody reports each token either. They are counted by the load's step clock, whi
 
 from bisect import insort
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from math import inf
+from math import inf, sqrt
 from operator import itemgetter
 
 from msgspec import Struct
@@ -22,12 +22,11 @@ _FRESH_FOR_S = 0.1
 _DOUBT_S = 0.15
 _DOUBT_PER_TOKEN_S = 0.001
 _MOST_SPEED_ERROR = 4.0
-_VALUE_EXPONENT = 0.5
 
 
 def value_of(work_s: float) -> float:
     """What being on time is worth. Lateness is judged by requests and by work, so this lies between."""
-    return float(work_s**_VALUE_EXPONENT)
+    return sqrt(work_s)
 
 
 class Deadline(Struct, eq=False, gc=False):

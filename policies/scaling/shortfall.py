@@ -43,7 +43,7 @@ def is_late_for_want_of_capacity(
     placement: Placement, used: Shape, targets: LatencyTargets, now_s: float
 ) -> bool:
     arrived_s, first_token_s = placement.job.arrived_s, placement.ticket.first_token_s
-    answer_tokens = used.output_tokens / used.sequences
+    answer_tokens = used.answer_tokens
     first_allowance_s = targets.first_token_allowance_s(used.input_tokens)
     allowance_s = first_allowance_s + targets.per_token_s * answer_tokens
     if now_s - arrived_s <= allowance_s and (first_token_s or arrived_s) - arrived_s <= first_allowance_s:
