@@ -127,7 +127,10 @@ class Dispatcher:
         if not candidates:
             return Refusal("no_backend", passed_over)
         targets, prefix = job.tenant.targets or self.settings.targets, job.prefix
-        conversation = None if prefix is None else self.conversations.resume(prefix, job.models[0], now_s)
+        conversation = None
+        # `flex` work takes only what is spare, so no cache is kept or rented for it.
+        if prefix is not None and job.tier != "flex":
+            conversation = self.conversations.resume(prefix, job.models[0], now_s)
         due_s = job.arrived_s + targets.first_token_allowance_s(job.shape.input_tokens)
         # A caller judges a request from its first send, so one that is sent again is late already.
         request = Request(job, targets, due_s, pool.worth_s(job.shape), conversation, job.is_resent)

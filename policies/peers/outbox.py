@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from math import inf
 
+from policies.job import Job
 from policies.load import Ticket
 from policies.observations import Observation
 from policies.peers.report import (
@@ -18,7 +19,6 @@ from policies.peers.report import (
 )
 from policies.peers.turns import Turns
 from policies.placement import Listener, Placement, Result
-from policies.prefix_index import Prefix
 from policies.replica import Replica
 
 MAX_TENANTS = 1024  # in one report
@@ -65,7 +65,7 @@ class Outbox(Listener):
         sent.news.attention_pairs += ticket.pairs
         sent.sent_s = min(sent.sent_s, ticket.sent_s)
         if replica.tariff.token_prices is None:
-            self._add_prefix(sent, job.prefix, 0)
+            self._add_prefix(sent, job, 0)
 
     def charged(self, tenant: str, weighted_nano: float) -> None:
         if tenant in self.tenants or len(self.tenants) < MAX_TENANTS:
@@ -89,7 +89,7 @@ class Outbox(Listener):
             sent.news.refused_tokens += ticket.uncached_tokens
         if result.left_tokens:
             sent.news.released_tokens += max(result.left_tokens - ticket.shape.cached_tokens, 0)
-            self._add_prefix(sent, placement.job.prefix, result.left_tokens)
+            self._add_prefix(sent, placement.job, result.left_tokens)
         sent.news.unchecked_hit_tokens += result.unchecked_hit_tokens
         self._add_timings(sent, result.observations, now_s - ticket.sent_s)
 
@@ -134,12 +134,15 @@ class Outbox(Listener):
             sent.prefilled, sent.prefilled_s = number, now_s
         return number
 
-    def _add_prefix(self, sent: _Sent, prefix: Prefix | None, left_tokens: int) -> None:
+    def _add_prefix(self, sent: _Sent, job: Job, left_tokens: int) -> None:
+        prefix = job.prefix
         if prefix is not None and len(prefix.hashes) <= self._hashes_left:
             self._hashes_left -= len(prefix.hashes)
             sent.news.prefixes.append(list(prefix.hashes))
             sent.news.prompts.append(
-                Prompt(min(prefix.tokens_per_unit, 1e6), count(left_tokens), prefix.cache_key)
+                Prompt(
+                    min(prefix.tokens_per_unit, 1e6), count(left_tokens), prefix.cache_key, job.tier == "flex"
+                )
             )
 
     def _take(self, replica: Replica, sent: _Sent, now_s: float) -> BackendNews:
@@ -161,6 +164,7 @@ class Outbox(Listener):
                 seconds(each.per_token_s),
                 amount(each.answer_tokens),
                 amount(replica.deadlines.steps - each.step_mark),
+                each.is_flex,
             )
             for each in replica.deadlines.most_at_risk(MAX_DEADLINES, now_s)
         ]

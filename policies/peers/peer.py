@@ -72,7 +72,7 @@ class Peer:
                     conversation.paused_s = now_s
             else:
                 cache.hold(prefix, profile)
-                if (conversation := conversations.resume(prefix, model, now_s)) is not None:
+                if not prompt.is_flex and (conversation := conversations.resume(prefix, model, now_s)):
                     conversations.place(conversation, prefix, replica)
         if other_tokens > 0:
             cache.release(None, other_tokens, profile)
@@ -140,6 +140,7 @@ class Share:
                 each.per_token_s,
                 each.answer_tokens,
                 self.replica.deadlines.steps - each.generated_tokens,
+                is_flex=each.is_flex,
             )
             for each in news.deadlines[:MAX_DEADLINES]
         ]

@@ -42,6 +42,7 @@ class Prompt(Struct, array_like=True, gc=False):
     tokens_per_unit: Annotated[float, Meta(ge=0, le=1e6)] = 0.25
     left_tokens: Count = 0  # in the cache when it ended; none while it runs
     cache_key: int | None = None
+    is_flex: bool = False
 
 
 class DeadlineNews(Struct, array_like=True, gc=False):
@@ -54,6 +55,7 @@ class DeadlineNews(Struct, array_like=True, gc=False):
     per_token_s: Seconds = 0.0
     answer_tokens: Amount = 0.0
     generated_tokens: Amount = 0.0
+    is_flex: bool = False
 
 
 class BackendNews(Struct, array_like=True, gc=False):

@@ -98,3 +98,13 @@ def test_the_first_release_reads_this_one_s_reports():
     (backend,), (tenant,), (claim,) = report.backends, report.tenants, report.claims
     assert (backend.name, backend.requests, backend.prefixes) == ("gpu", 1, [list(range(1000, 1040))])
     assert (tenant.name, tenant.charged_nano > 0, claim.backend, claim.tenant) == ("t", True, "gpu", "t")
+
+
+@pytest.mark.parametrize(("tier", "is_counted"), [("default", True), ("flex", False)])
+def test_no_gateway_keeps_or_rents_cache_for_flex_work(tier, is_counted):
+    home, away = gateways(fleet=lambda: [gpu()])
+    request = turn(1, 10, 0.0)
+    request.tier = tier
+    place(home, request)
+    tell(home, [away], 0.1)
+    assert [each.conversations.find(request.prefix) is not None for each in (home, away)] == [is_counted] * 2
